@@ -1,0 +1,386 @@
+"""The pure accumulator: what is accepted, when it is ready, and what comes out."""
+
+import functools
+import logging
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaccum import _checks, _gradients, _replicas, _sums
+from jaccum._arrays import at_least_float32, promote
+from jaccum._reduction import ReduceOp
+from jaccum._replicas import Axes, AxisName
+from jaccum._sparse import buffer, slices
+
+_logger = logging.getLogger("jaccum")
+
+
+class AccumulatorState(NamedTuple):
+    """An open window of gradients. Its structure, shapes and dtypes never change.
+
+    Attributes:
+        sum: The weighted sum of the accepted gradients.
+        count: How many were accepted, as an int32. It decides readiness.
+        step: The global step, as an int32. It decides staleness.
+        weight: Their total weight, which divides the mean. It equals `count` when no
+            weights are given.
+    """
+
+    sum: Any
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride] - hides tuple.count
+    step: Array
+    weight: Array
+
+
+def init(
+    params: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    step: ArrayLike = 0,
+    axis_name: AxisName = None,
+    max_rows: Any = None,
+) -> AccumulatorState:
+    """Makes an empty accumulator for the gradients of `params`.
+
+    Args:
+        params: A tree of arrays or `ShapeDtypeStruct`s. The sum keeps their sharding.
+        dtype: The sum's dtype. By default float32 for narrower leaves, and otherwise
+            the leaf's own. Complex leaves stay complex.
+        step: The first global step.
+        axis_name: Mapped axes over which each replica keeps its own sum. This makes the
+            state a valid loop carry under `shard_map`'s checks. They need not be bound.
+        max_rows: A prefix tree of ints and `None`. A leaf with a number is summed in a
+            buffer of that many distinct rows, and takes sparse gradients only. More
+            distinct rows in one window make that leaf NaN for that window.
+
+    Returns:
+        The state to pass to `apply` and `take`.
+
+    Examples:
+        >>> jaccum.init({"w": jnp.ones(2, jnp.bfloat16)}).sum
+        {'w': Array([0., 0.], dtype=float32)}
+    """
+    dtype = _checks.sum_dtype(dtype)
+    step = jnp.array(_checks.step("step", step)).astype(jnp.int32)
+    leaves, structure = jax.tree.flatten(params)
+    names = _checks.leaf_names("params", params)
+    dtypes = [_leaf_dtype(*leaf, dtype) for leaf in zip(names, leaves, strict=True)]
+    weight_dtype = jnp.finfo(promote(jnp.float32, *map(at_least_float32, dtypes))).dtype
+    # `optax.tree_map_params` passes a placeholder with no leaves to match.
+    limits = leaves and _checks.broadcast_prefix("max_rows", max_rows, "params", params)
+
+    def empty(name: str, leaf: Any, dtype: Any, limit: Any) -> Any:
+        if limit is None:
+            return jnp.zeros_like(leaf, dtype)
+        shape = slices.shape_of(leaf)
+        if not shape:
+            raise ValueError(
+                f"`max_rows` covers {name}, a scalar, which has no rows. Pass a tree "
+                "with a number for each table and None for every other leaf."
+            )
+        return buffer.empty(shape, _checks.size("max_rows", limit), dtype, weight_dtype)
+
+    sums = structure.unflatten(map(empty, names, leaves, dtypes, limits))
+    sums, count, weight = _replicas.vary(
+        (sums, jnp.zeros((), jnp.int32), jnp.zeros((), weight_dtype)),
+        _replicas.checked(_replicas.as_axes(axis_name)),
+    )
+    return AccumulatorState(sums, count, step, weight)
+
+
+def _leaf_dtype(name: str, leaf: Any, dtype: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct | Array):
+        own = leaf.dtype
+    elif _checks.is_numeric(leaf):
+        own = slices.dtype_of(leaf)
+    else:
+        raise TypeError(
+            f"{name} is {_checks.describe(leaf)}, but must be an array or a "
+            "`ShapeDtypeStruct`. Replace such leaves with None, as `equinox.filter` "
+            "does."
+        )
+    if dtype is None:
+        return at_least_float32(own)
+    is_complex = jnp.issubdtype(own, jnp.complexfloating)
+    return promote(dtype, jnp.complex64) if is_complex else dtype
+
+
+def _check_type(state: Any) -> None:
+    if not isinstance(state, AccumulatorState):
+        raise TypeError(
+            f"`state` is {_checks.describe(state)}. Pass the `AccumulatorState` from "
+            "`jaccum.init` or `jaccum.apply`; `take` returns it third."
+        )
+
+
+def check_state(state: Any) -> None:
+    _check_type(state)
+    if state.count.ndim:
+        raise ValueError(
+            f"`state` has a leading replica axis: its count has shape "
+            f"{state.count.shape}. Inside `shard_map`, take `x[0]` of every leaf; "
+            "outside, call `jaccum.merge_replicas`."
+        )
+
+
+def check_per_row(per_row: bool, buffered: bool) -> None:
+    if per_row and not buffered:
+        raise ValueError(
+            "`per_row=True` divides the rows of buffered leaves, but no leaf is "
+            "buffered. Give the tables a `max_rows`, or leave `per_row` out."
+        )
+
+
+def has_buffers(state: AccumulatorState) -> bool:
+    return any(map(buffer.is_buffer, jax.tree.leaves(state.sum, buffer.is_buffer)))
+
+
+class Offer(NamedTuple):
+    """The checked arguments of one `apply`."""
+
+    grads: Any
+    local_step: Any = None
+    weight: Any = None
+    where: Any = None
+
+
+def offer(
+    state: AccumulatorState, grads: Any, local_step: Any, weight: Any, where: Any = None
+) -> Offer:
+    """Runs the checks that need host values, which are gone once `add` is traced."""
+    weight = None if weight is None else _checks.weight(weight, state.weight.dtype)
+    return Offer(
+        _gradients.align(state.sum, grads, weightless=_checks.is_host_zero(weight)),
+        None if local_step is None else _checks.step("local_step", local_step),
+        weight,
+        None if where is None else _checks.flag("where", where),
+    )
+
+
+def admit(state: AccumulatorState, offered: Offer) -> tuple[Array, Array]:
+    """Decides whether a gradient is accepted, and its weight: 0 if it is not."""
+    weight = 1 if offered.weight is None else offered.weight
+    weight = jnp.astype(weight, state.weight.dtype)
+    accepted = jnp.isfinite(weight) & (weight >= 0)
+    if offered.local_step is not None:
+        accepted &= jnp.astype(offered.local_step, jnp.int32) >= state.step
+    if offered.where is not None:
+        accepted &= offered.where
+    return accepted, jnp.where(accepted, weight, 0)
+
+
+@jax.named_call
+def add(state: AccumulatorState, offered: Offer) -> AccumulatorState:
+    accepted, weight = admit(state, offered)
+    return AccumulatorState(
+        _sums.add(state.sum, offered.grads, weight),
+        state.count + accepted.astype(jnp.int32),
+        state.step,
+        state.weight + weight,
+    )
+
+
+_add = jax.jit(add)
+
+
+def apply(
+    state: AccumulatorState,
+    grads: Any,
+    local_step: ArrayLike | None = None,
+    *,
+    weight: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+) -> AccumulatorState:
+    """Adds one gradient, unless it is stale.
+
+    The tree is accepted or dropped whole, and a dropped one leaves no trace, even if it
+    holds NaN. This is compiled, communicates nothing, and leaves `state` valid.
+
+    Args:
+        state: The accumulator.
+        grads: A tree like `params`, of arrays, `IndexedSlices`, `BCOO` or `BCSR`.
+            `None` and `float0` leaves add nothing.
+        local_step: The global step that the gradient was computed at. It is stale if
+            that is below `state.step`; pass `local_step + k` to tolerate a lag of `k`.
+            By default it is up to date.
+        weight: The number of rows or tokens that `grads` is a mean over; 1 by default.
+            Weight 0 counts towards readiness and adds nothing. A negative or non-finite
+            weight drops the gradient if it is on the device.
+        where: A boolean. The gradient is dropped unless it holds.
+
+    Returns:
+        The new state.
+
+    Raises:
+        ValueError: For a wrong structure or shape, a negative or non-finite host
+            weight, or a gradient that `shard_map` has already summed.
+        TypeError: For a wrong kind of leaf or argument.
+
+    Examples:
+        >>> state = jaccum.init(0.0, step=5)
+        >>> state = jaccum.apply(state, 2.0, local_step=5, weight=3)
+        >>> state = jaccum.apply(state, 9.0, local_step=4)  # Stale.
+        >>> float(state.sum), int(state.count)
+        (6.0, 1)
+    """
+    check_state(state)
+    offered = offer(state, grads, local_step, weight, where)
+    if _replicas.in_shard_map() and not _checks.is_host_zero(offered.weight):
+        per_replica = _replicas.varying((state.count, offered.weight, offered.where))
+        _gradients.refuse_presummed(offered.grads, per_replica, state.sum)
+    return _add(state, offered)
+
+
+def finish(
+    sums: Any, weight: Array, reduction: ReduceOp, axes: Axes, per_row: bool = False
+) -> Any:
+    """The gradient in all replicas' `sums`, given the `weight` of them all."""
+    return _sums.map_sums(
+        lambda total: _sums.result(total, weight, reduction, per_row),
+        _sums.over_replicas(sums, axes),
+    )
+
+
+def reset(state: AccumulatorState, when: Any, advance: Any) -> AccumulatorState:
+    sums, count, weight = _sums.clear((state.sum, state.count, state.weight), when)
+    step = state.step + jnp.astype(advance, jnp.int32)
+    return AccumulatorState(sums, count, step, weight)
+
+
+@jax.jit
+def combine(state: AccumulatorState, other: AccumulatorState) -> AccumulatorState:
+    """Adds the open window of `other` to that of `state`."""
+    both = jax.tree.map(lambda a, b: jnp.stack([a, b]), state, other)
+    return _sums.over_leading_axis(both)._replace(step=state.step)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _take(
+    state: AccumulatorState,
+    num_required: Any,
+    reduction: ReduceOp,
+    axes: Axes,
+    per_row: bool,
+) -> tuple[Any, Array, AccumulatorState]:
+    count, weight = _replicas.psum_scalars(
+        [state.count, state.weight], state.weight.dtype, axes
+    )
+    ready = count >= jnp.astype(num_required, count.dtype)
+
+    def taken() -> Any:
+        return finish(state.sum, weight, reduction, axes, per_row)
+
+    nothing = jax.eval_shape(taken)
+    grads = lax.cond(ready, taken, lambda: _sums.nothing_like(nothing))
+    return grads, ready, reset(state, ready, ready)
+
+
+def take(
+    state: AccumulatorState,
+    num_required: ArrayLike = 1,
+    *,
+    reduction: ReduceOp | str = "mean",
+    axis_name: AxisName = None,
+    per_row: bool = False,
+) -> tuple[Any, Array, AccumulatorState]:
+    """Takes all that was accumulated, if there is enough, and starts the next step.
+
+    This is compiled, and leaves `state` valid. Compiled code cannot block, so an
+    accumulator that is not ready gives zeros and the same state.
+
+    Args:
+        state: The accumulator.
+        num_required: How many gradients make it ready, over all replicas together.
+        reduction: `"mean"` gives `sum / weight`, or zeros if the weight is 0. `"sum"`
+            gives the sum.
+        axis_name: Mapped axes to count and reduce over. All replicas get one answer.
+        per_row: Divide each buffered row by the weight of the gradients that touched
+            it, as TensorFlow does. The result is then not a big batch's.
+
+    Returns:
+        `(grads, ready, state)`. `grads` has the sum's dtypes, and buffered leaves are
+            sorted, unique and padded `IndexedSlices`. If `ready`, `state` is empty and
+            one step further.
+
+    Examples:
+        >>> state = jaccum.apply(jaccum.init(0.0), 1.0, weight=1)
+        >>> state = jaccum.apply(state, 3.0, weight=3)
+        >>> grads, ready, state = jaccum.take(state, 2)
+        >>> float(grads), bool(ready), int(state.step)
+        (2.5, True, 1)
+    """
+    check_state(state)
+    check_per_row(per_row, has_buffers(state))
+    num_required = _checks.count("num_required", num_required)
+    axes = _replicas.bound_axes(axis_name)
+    _refuse_shared_sum(state.sum, _replicas.checked(axes))
+    return _take(state, num_required, ReduceOp(reduction), axes, per_row)
+
+
+def _refuse_shared_sum(sums: Any, axes: frozenset[Any]) -> None:
+    for path, total in jax.tree.leaves_with_path(sums, buffer.is_buffer):
+        if missing := sorted(axes - _replicas.varying(total), key=str):
+            raise ValueError(
+                f"{_checks.leaf_name('state.sum', path)} does not vary over "
+                f"{missing[0]!r}, so reducing it would count it once per replica. If "
+                "the gradients are already summed, leave `axis_name` out. Otherwise "
+                "pass it to `init` too, and differentiate with respect to "
+                f'`jax.lax.pcast(params, {missing[0]!r}, to="varying")`.'
+            )
+
+
+def num_accumulated(state: AccumulatorState, *, axis_name: AxisName = None) -> Array:
+    """Counts the gradients accepted since the window opened.
+
+    Dropped gradients are left out. A gradient of weight 0 is counted.
+
+    Args:
+        state: The accumulator to inspect.
+        axis_name: Mapped axes to count over. By default, this replica alone.
+
+    Returns:
+        An int32 scalar.
+
+    Examples:
+        >>> state = jaccum.apply(jaccum.init(jnp.zeros(2)), jnp.ones(2))
+        >>> int(jaccum.num_accumulated(state))
+        1
+    """
+    _check_type(state)
+    return _replicas.psum(state.count, _replicas.bound_axes(axis_name))
+
+
+def set_global_step(state: AccumulatorState, step: ArrayLike) -> AccumulatorState:
+    """Sets the step that staleness is judged by, and keeps the sum and the count.
+
+    Lowering the step takes effect. When both steps are concrete, it also logs a warning
+    on the `jaccum` logger.
+
+    Args:
+        state: The accumulator.
+        step: The new global step.
+
+    Returns:
+        The new state.
+
+    Examples:
+        >>> state = jaccum.set_global_step(jaccum.init(0.0), 3)
+        >>> int(jaccum.apply(state, 1.0, local_step=2).count)
+        0
+    """
+    _check_type(state)
+    new = jnp.astype(_checks.step("step", step), jnp.int32)
+    if not any(isinstance(x, jax.core.Tracer) for x in (step, state.step)):
+        with jax.ensure_compile_time_eval():
+            old, wanted = int(jnp.max(state.step)), int(jnp.asarray(step))
+        if wanted < old:
+            _logger.warning(
+                "Lowering the global step from %d to %d: stale gradients may now be "
+                "accepted.",
+                old,
+                wanted,
+            )
+    return state._replace(step=jnp.zeros_like(state.step) + new)

@@ -1,0 +1,274 @@
+"""`ConditionalAccumulator`: a lock and a queue round the pure state."""
+
+import collections
+import dataclasses
+import threading
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaccum import _accumulator, _checks, _sums
+from jaccum._accumulator import AccumulatorState
+from jaccum._arrays import promote
+from jaccum._reduction import ReduceOp
+from jaccum._sparse.buffer import is_buffer
+
+# The state is private, so each gradient can be added in place.
+_add_in_place = jax.jit(_accumulator.add, donate_argnums=0)
+
+
+class AccumulatorClosedError(RuntimeError):
+    """Raised by a `ConditionalAccumulator` that has been closed."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Taker:
+    num_required: int
+    done: threading.Event = dataclasses.field(default_factory=threading.Event)
+    # Once served: its result, and the window behind it, in case it cannot be delivered.
+    grads: Any = None
+    window: AccumulatorState | None = None
+
+
+class ConditionalAccumulator:
+    """An accumulator for threads, whose `take_grad` waits for enough fresh gradients.
+
+    Every method is safe from any thread. As a context manager, it closes on exit.
+
+    Args:
+        params: A tree of arrays or `ShapeDtypeStruct`s. The sum lives where they do.
+        dtype: The sum's dtype, as in `init`.
+        reduction: Whether `take_grad` gives the weighted mean or the weighted sum.
+        max_rows: Which leaves to sum in row buffers, as in `init`.
+        per_row: Average buffered rows one by one, as in `take`.
+        name: Appears in error messages.
+
+    Examples:
+        >>> with jaccum.ConditionalAccumulator(jnp.zeros(())) as acc:
+        ...     print(acc.apply_grad(1.0, 0), acc.apply_grad(3.0, 0))
+        ...     print(acc.take_grad(2, timeout=10), acc.apply_grad(5.0, 0))
+        True True
+        2.0 False
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        reduction: ReduceOp | str = "mean",
+        max_rows: Any = None,
+        per_row: bool = False,
+        name: str = "accumulator",
+    ) -> None:
+        state = _accumulator.init(params, dtype=dtype, max_rows=max_rows)
+        _accumulator.check_per_row(per_row, _accumulator.has_buffers(state))
+        self._name = name
+        self._reduction = ReduceOp(reduction)
+        self._per_row = per_row
+        self._home = _home(params, state)
+        self._state: AccumulatorState = jax.device_put(
+            state, jax.tree.map(self._placement, state)
+        )
+        # Shapes and dtypes to check gradients against without holding the lock.
+        self._template = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
+            self._state,
+        )
+        self._count = 0
+        self._takers: collections.deque[_Taker] = collections.deque()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    @property
+    def name(self) -> str:
+        """The name given to the constructor."""
+        return self._name
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The sum's dtype; the widest, if its leaves differ."""
+        dtypes = [x.dtype for x in jax.tree.leaves(self._template.sum, is_buffer)]
+        return promote(*dtypes or [jnp.float32])
+
+    @property
+    def global_step(self) -> int:
+        """The step that workers should tag their gradients with."""
+        with self._lock:
+            return int(self._state.step)
+
+    @property
+    def state(self) -> AccumulatorState:
+        """A copy of the state, which stays valid. It can be read after `close`."""
+        with self._lock:
+            return jax.block_until_ready(jax.tree.map(jnp.copy, self._state))
+
+    def apply_grad(
+        self,
+        grads: Any,
+        local_step: ArrayLike | None = None,
+        *,
+        weight: ArrayLike | None = None,
+    ) -> bool:
+        """Adds a gradient unless it is stale, and serves the taker that it completes.
+
+        Args:
+            grads: As in `apply`, on the host or on any local device.
+            local_step: The `global_step` that it was computed at. By default it is up
+                to date.
+            weight: As in `apply`.
+
+        Returns:
+            Whether it was accepted.
+
+        Raises:
+            AccumulatorClosedError: After `close`.
+        """
+        offered = _accumulator.offer(self._template, grads, local_step, weight)
+        offered = _accumulator.Offer(
+            _sums.map_sums(self._fetch, self._template.sum, offered.grads),
+            *(self._fetch(None, x) for x in offered[1:]),
+        )
+        with self._lock:
+            self._check_open()
+            before = self._count
+            self._store(_add_in_place(self._state, offered))
+            accepted = self._count > before
+            self._serve()
+        return accepted
+
+    def take_grad(self, num_required: int, timeout: float | None = None) -> Any:
+        """Waits for enough gradients, takes them all, and advances the global step.
+
+        Takers are served first come, first served. A timeout or an interrupt leaves
+        every gradient in the accumulator.
+
+        Args:
+            num_required: How many accepted gradients to wait for.
+            timeout: The longest wait, in seconds. By default there is no limit.
+
+        Returns:
+            The gradient, as from `take`.
+
+        Raises:
+            TimeoutError: If the time runs out first.
+            AccumulatorClosedError: If the accumulator is closed first.
+        """
+        taker = _Taker(int(_checks.count("num_required", jax.device_get(num_required))))
+        if timeout is not None:
+            _checks.scalar("timeout", timeout, "seconds", jnp.integer, jnp.floating)
+            if not timeout >= 0:
+                raise ValueError(
+                    f"`timeout` is {timeout}. Pass seconds that are not negative, or "
+                    "None to wait without a limit."
+                )
+            timeout = min(float(timeout), threading.TIMEOUT_MAX)
+        try:
+            with self._lock:
+                self._check_open()
+                self._takers.append(taker)
+                self._serve()
+            taker.done.wait(timeout)
+            with self._lock:
+                if taker.window is not None:
+                    return taker.grads
+                self._check_open()
+                # Leave the queue under this lock, or it could be served meanwhile.
+                self._takers.remove(taker)
+                raise TimeoutError(
+                    f"{self._name!r} holds {self._count} of {taker.num_required} "
+                    f"gradients after {timeout} s. They are kept: call `take_grad` "
+                    "again, or require fewer."
+                )
+        except BaseException:
+            self._withdraw(taker)
+            raise
+
+    def num_accumulated(self) -> int:
+        """Counts the gradients accepted since the last take."""
+        with self._lock:
+            return self._count
+
+    def set_global_step(self, step: ArrayLike) -> None:
+        """Sets the global step, as `jaccum.set_global_step` does."""
+        with self._lock:
+            self._check_open()
+            self._store(_accumulator.set_global_step(self._state, jax.device_get(step)))
+
+    def close(self) -> None:
+        """Wakes every taker with `AccumulatorClosedError`, and refuses further work."""
+        with self._lock:
+            self._closed = True
+            while self._takers:
+                self._takers.popleft().done.set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _placement(self, x: jax.Array) -> Any:
+        """Keeps a dense sum's sharding, and puts all else on the same devices."""
+        same = x.sharding.device_set == self._home.device_set
+        return x.sharding if same else self._home
+
+    def _fetch(self, total: Any, value: Any) -> Any:
+        """Moves what is on another device to the sum's."""
+        dense = isinstance(total, jax.ShapeDtypeStruct) and isinstance(value, jax.Array)
+        target = total.sharding if dense else self._home
+        return jax.tree.map(
+            lambda x: (
+                x
+                if _checks.on_host(x) or x.sharding == target
+                else jax.device_put(x, target)
+            ),
+            value,
+        )
+
+    def _withdraw(self, taker: _Taker) -> None:
+        """Forgets a taker that has stopped waiting, and returns what it was served."""
+        with self._lock:
+            if taker in self._takers:
+                self._takers.remove(taker)
+            if taker.window is not None:
+                self._store(_accumulator.combine(self._state, taker.window))
+            self._serve()
+
+    # The caller of the methods below holds the lock.
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise AccumulatorClosedError(
+                f"{self._name!r} is closed. Its `state` holds what was not taken."
+            )
+
+    def _store(self, state: AccumulatorState) -> None:
+        self._state = state
+        # Reading the count waits for the addition, so the caller may reuse its arrays.
+        self._count = int(state.count)
+
+    def _serve(self) -> None:
+        # A take empties the accumulator, so at most one taker can be served.
+        if self._takers and self._count >= self._takers[0].num_required:
+            taker, window = self._takers[0], self._state
+            grads, _, state = _accumulator.take(
+                window, reduction=self._reduction, per_row=self._per_row
+            )
+            self._state, self._count = state, 0
+            taker.grads, taker.window = grads, window
+            self._takers.popleft().done.set()
+
+
+def _home(params: Any, state: AccumulatorState) -> jax.sharding.Sharding:
+    """The parameters' devices, each with a whole copy."""
+    given = [getattr(x, "sharding", None) for x in jax.tree.leaves(params)]
+    shardings = [s for s in given if s is not None] or [state.count.sharding]
+    widest = max(shardings, key=lambda sharding: len(sharding.device_set))
+    if isinstance(widest, NamedSharding):
+        return NamedSharding(widest.mesh, PartitionSpec())
+    return widest

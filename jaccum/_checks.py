@@ -1,0 +1,162 @@
+"""Argument checks, with errors that name the argument or the leaf."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+_INT32 = np.iinfo(np.int32)
+
+
+def leaf_name(root: str, path: jax.tree_util.KeyPath) -> str:
+    """Spells a leaf as the caller would: `grads['head']['bias']`."""
+    return root + jax.tree_util.keystr(path)
+
+
+def leaf_names(
+    root: str, tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> list[str]:
+    """Spells every leaf of `tree`, in order."""
+    return [leaf_name(root, p) for p, _ in jax.tree.leaves_with_path(tree, is_leaf)]
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether `x` is a Python number, or an array of numbers or booleans."""
+    if is_array(x):
+        return jnp.issubdtype(x.dtype, jnp.number) or x.dtype == np.bool_
+    return isinstance(x, int | float | complex)
+
+
+def is_inexact_array(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def on_host(x: Any) -> bool:
+    """Whether `x` can be read without waiting for a device."""
+    return not isinstance(x, jax.Array)
+
+
+def is_host_zero(x: Any) -> bool:
+    return x is not None and on_host(x) and bool(x == 0)
+
+
+def describe(x: Any) -> str:
+    if is_array(x):
+        return f"an array of dtype {x.dtype} and shape {x.shape}"
+    return f"of type {type(x).__name__}"
+
+
+def scalar(name: str, x: Any, expected: str, *kinds: Any) -> None:
+    """Refuses anything but a scalar whose dtype is one of `kinds`."""
+    if not is_numeric(x) or not any(
+        jnp.issubdtype(x.dtype if is_array(x) else type(x), kind) for kind in kinds
+    ):
+        raise TypeError(f"`{name}` is {describe(x)}. Pass {expected}.")
+    if np.ndim(x) != 0:
+        raise ValueError(
+            f"`{name}` has shape {np.shape(x)}, but must be a scalar. Reduce it, and "
+            f"pass {expected}."
+        )
+
+
+def step(name: str, x: Any) -> ArrayLike:
+    """Checks a global or local step."""
+    scalar(name, x, "an integer step", jnp.integer)
+    if not on_host(x):
+        return x
+    if not _INT32.min <= x <= _INT32.max:
+        raise ValueError(f"`{name}` is {x}. Steps are int32: pass one that fits.")
+    return np.int32(x)
+
+
+def count(name: str, x: Any) -> ArrayLike:
+    """Checks a number of gradients. It may be a float, as schedules return them."""
+    scalar(name, x, "a number of gradients", jnp.integer, jnp.floating)
+    if not on_host(x):
+        return x
+    if not (1 <= x <= _INT32.max and x == int(x)):
+        raise ValueError(
+            f"`{name}` is {x}, but it counts gradients. Pass a whole number that is "
+            "at least 1 and fits an int32."
+        )
+    return np.int32(x)
+
+
+def size(name: str, x: Any) -> int:
+    """Checks a number that sets a shape."""
+    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+        raise TypeError(f"`{name}` is {describe(x)}. It sets a shape: pass an int.")
+    if int(x) < 1:
+        raise ValueError(f"`{name}` is {x}. Pass an int that is at least 1.")
+    return int(x)
+
+
+def flag(name: str, x: Any) -> ArrayLike:
+    scalar(name, x, "one boolean", jnp.bool_)
+    return np.bool_(x) if on_host(x) else x
+
+
+def weight(x: Any, dtype: DTypeLike) -> ArrayLike:
+    """Checks a gradient's weight, and gives a host number the dtype of the total."""
+    expected = "the number of rows or tokens behind the gradient"
+    scalar("weight", x, expected, jnp.integer, jnp.floating, jnp.bool_)
+    if not on_host(x):
+        return x
+    if not 0 <= float(x) <= float(jnp.finfo(dtype).max):
+        raise ValueError(
+            f"`weight` is {x}, but must be finite and not negative. Pass {expected}, "
+            "or 0 for a gradient that should add nothing."
+        )
+    return np.asarray(x, dtype)
+
+
+def sum_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    if dtype is None:
+        return None
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(
+            f"dtype={jnp.dtype(dtype).name} cannot hold a sum of gradients. Pass a "
+            "floating-point dtype, or None for float32 and wider."
+        )
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"`inner` is {describe(inner)}. Pass an optax transformation, such as "
+            "`optax.adam(1e-3)`."
+        )
+    return optax.with_extra_args_support(inner)
+
+
+def broadcast_prefix(
+    name: str,
+    prefix: Any,
+    root: str,
+    tree: Any,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> list[Any]:
+    """Gives each leaf of `tree` its entry in `prefix`, where `None` is an entry."""
+    entries, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` does not match `{root}`: {error}\nPass one value for all "
+            f"leaves, or a tree with the same keys as `{root}`."
+        ) from None
+    return [
+        entry
+        for entry, subtree in zip(entries, subtrees, strict=True)
+        for _ in jax.tree.leaves(subtree, is_leaf)
+    ]

@@ -1,0 +1,118 @@
+"""Matching a gradient to its sum, leaf by leaf, or saying why it does not match."""
+
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jaccum import _checks, _replicas
+from jaccum._checks import leaf_name, leaf_names
+from jaccum._sparse import slices
+from jaccum._sparse.buffer import is_buffer
+
+
+def _is_leaf(x: Any) -> bool:
+    return x is None or slices.is_sparse(x)
+
+
+def _is_nothing(x: Any) -> bool:
+    return x is None or (_checks.is_array(x) and x.dtype == jax.dtypes.float0)
+
+
+def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
+    """Checks `grads`, and gives one gradient or `None` for each leaf of `sums`.
+
+    A `weightless` gradient is known to add nothing, so dense zeros may stand in for a
+    buffered leaf's rows.
+    """
+    leaves, structure = jax.tree.flatten_with_path(grads, _is_leaf)
+    try:
+        subtrees = structure.flatten_up_to(sums)
+    except (TypeError, ValueError):
+        _refuse_structure(sums, grads)
+    aligned = []
+    for (path, grad), total in zip(leaves, subtrees, strict=True):
+        if _is_nothing(grad):
+            aligned += [None] * len(jax.tree.leaves(total, is_buffer))
+        elif not (is_buffer(total) or jax.tree_util.all_leaves([total])):
+            _refuse_structure(sums, grads)
+        elif weightless and is_buffer(total) and _checks.is_array(grad):
+            aligned.append(None)
+        else:
+            _check_leaf(leaf_name("grads", path), grad, total)
+            aligned.append(grad)
+    return jax.tree.structure(sums, is_buffer).unflatten(aligned)
+
+
+def _refuse_structure(sums: Any, grads: Any) -> NoReturn:
+    expected = leaf_names("grads", sums, is_buffer)
+    given = leaf_names("grads", grads, slices.is_sparse)
+    offered = set(leaf_names("grads", grads, _is_leaf))
+    missing = [name for name in expected if name not in offered]
+    extra = sorted(set(given) - set(expected))
+    found = [
+        f"{label} {', '.join(names[:5])}{', ...' if len(names) > 5 else ''}"
+        for label, names in (("missing", missing), ("unexpected", extra))
+        if names
+    ]
+    problem = "; ".join(found) or (
+        f"expected {jax.tree.structure(sums, is_buffer)}, "
+        f"got {jax.tree.structure(grads, slices.is_sparse)}"
+    )
+    raise ValueError(
+        f"`grads` does not have the structure of its sum: {problem}.\nPass a tree "
+        "like the `params` given to `init`, with None for a leaf that has no gradient."
+    ) from None
+
+
+def _check_leaf(name: str, grad: Any, total: Any) -> None:
+    if slices.is_slices(grad):
+        slices.check_slices(name, grad)
+    elif not slices.is_sparse(grad):
+        if not _checks.is_numeric(grad) or slices.dtype_of(grad) == jnp.bool_:
+            raise TypeError(
+                f"{name} is {_checks.describe(grad)}, which is not a gradient. Pass "
+                "an array of numbers, `IndexedSlices`, `BCOO`, `BCSR` or None."
+            )
+        if is_buffer(total):
+            raise TypeError(
+                f"{name} is dense, but `max_rows` sums it in a buffer of rows. Pass "
+                "`IndexedSlices` (see `jaccum.value_and_grad(sparse=...)`), or set "
+                "its `max_rows` to None."
+            )
+    shape = slices.shape_of(grad)
+    if shape != total.shape:
+        remedy = (
+            "If axis 0 holds one gradient per example, average over it first."
+            if shape[1:] == total.shape
+            else "Nothing broadcasts: match the `params` given to `init`."
+        )
+        raise ValueError(
+            f"{name} has shape {shape}, but its sum has shape {total.shape}.\n{remedy}"
+        )
+    if slices.dtype_of(grad).kind == "c" and total.dtype.kind != "c":
+        raise TypeError(
+            f"{name} is complex, but its sum has dtype {total.dtype}. Give `init` a "
+            "complex parameter, or pass the real part."
+        )
+
+
+def refuse_presummed(grads: Any, axes: frozenset[Any], sums: Any = None) -> None:
+    """Refuses a gradient that `shard_map` types as the same on all replicas.
+
+    Each leaf has to vary over `axes`, and over those of its leaf in `sums`.
+    """
+    totals = dict(jax.tree.leaves_with_path(sums, is_buffer))
+    for path, grad in jax.tree.leaves_with_path(grads, slices.is_sparse):
+        required = axes | _replicas.varying(totals.get(path))
+        if required and (
+            missing := sorted(required - _replicas.varying(grad), key=str)
+        ):
+            axis = missing[0] if len(missing) == 1 else tuple(missing)
+            raise ValueError(
+                f"{leaf_name('grads', path)} does not vary over {axis!r}, but its sum "
+                "is per replica. Under `shard_map`, the gradient of replicated "
+                "parameters is already summed over replicas, and would be summed "
+                "twice.\nDifferentiate with respect to "
+                f'`jax.lax.pcast(params, {axis!r}, to="varying")` instead.'
+            )

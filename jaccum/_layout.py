@@ -1,0 +1,120 @@
+"""Adding and removing the leading replica axis of a training state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaccum import _checks, _sums
+from jaccum._accumulator import AccumulatorState
+from jaccum._arrays import replicate
+from jaccum._window import WindowState
+
+# The fields that differ between replicas. An accumulator inside `inner_state` sees
+# gradients that are already reduced, so it is copied like any other state.
+_OPEN_WINDOW = {
+    AccumulatorState: ("sum", "count", "weight"),
+    WindowState: ("grad_sum", "grad_count", "grad_weight", "value_sum", "value_weight"),
+}
+
+
+def _is_state(x: Any) -> bool:
+    return type(x) in _OPEN_WINDOW
+
+
+def _open_window(state: Any) -> dict[str, Any]:
+    return {name: getattr(state, name) for name in _OPEN_WINDOW[type(state)]}
+
+
+def _map_arrays(fun: Any, tree: Any) -> Any:
+    return jax.tree.map(
+        lambda x: fun(x) if _checks.is_array(x) or _checks.is_numeric(x) else x, tree
+    )
+
+
+def _release(x: Any) -> jax.Array:
+    """Frees a concrete array from its mesh, which `pmap` and other meshes refuse."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+        return jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = _release(jax.random.key_data(x))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    if x.committed and (x.is_fully_addressable or x.is_fully_replicated):
+        return jnp.asarray(jax.device_get(x))
+    return x
+
+
+def split_replicas(tree: Any, num_replicas: int) -> Any:
+    """Adds a leading replica axis, for `pmap` and `shard_map`.
+
+    Every leaf is copied, but each accumulator's open window goes to replica 0 alone.
+    Split the parameters along with the state. Outside `jit` the copies are made on the
+    default device; call it under `jit` with `out_shardings` if they do not fit there.
+
+    Args:
+        tree: Parameters, optimizer states and accumulators, in any pytree.
+        num_replicas: The size of the new axis.
+
+    Returns:
+        The same tree, with `num_replicas` as the first axis of every array.
+
+    Examples:
+        >>> state = jaccum.apply(jaccum.init(0.0, step=7), 5.0)
+        >>> state = jaccum.split_replicas(state, 2)
+        >>> state.sum.tolist(), state.step.tolist()
+        ([5.0, 0.0], [7, 7])
+    """
+    n = _checks.size("num_replicas", num_replicas)
+    copies = _map_arrays(lambda x: jax.lax.broadcast(_release(x), (n,)), tree)
+
+    def keep_first(x: Any) -> Any:
+        if not _is_state(x):
+            return x
+        return x._replace(**_sums.clear(_open_window(x), jnp.arange(n) > 0))
+
+    return jax.tree.map(keep_first, copies, is_leaf=_is_state)
+
+
+def merge_replicas(tree: Any) -> Any:
+    """Removes the leading replica axis, for a checkpoint or for evaluation.
+
+    It takes replica 0 of every leaf, but adds up the open windows. The result resumes
+    on any number of devices with nothing lost. It resumes exactly if `every * replicas`
+    is unchanged and the new number of replicas divides the open window's count.
+
+    Args:
+        tree: A pytree laid out as `split_replicas` does.
+
+    Returns:
+        The same tree without the first axis.
+
+    Examples:
+        >>> state = jaccum.split_replicas(jaccum.init(0.0), 2)
+        >>> state = jax.vmap(jaccum.apply)(state, jnp.array([1.0, 3.0]))
+        >>> float(jaccum.take(jaccum.merge_replicas(state))[0])
+        2.0
+    """
+    _check_replica_axis(tree)
+    tree = _map_arrays(lambda x: replicate(jnp.asarray(x), axis=0), tree)
+
+    def merge(x: Any) -> Any:
+        first = _map_arrays(lambda leaf: leaf[0], x)
+        if not _is_state(x):
+            return first
+        return first._replace(**_sums.over_leading_axis(_open_window(x)))
+
+    return jax.tree.map(merge, tree, is_leaf=_is_state)
+
+
+def _check_replica_axis(tree: Any) -> None:
+    expected = None
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if _checks.is_array(leaf) or _checks.is_numeric(leaf):
+            shape = jnp.shape(leaf)
+            expected = expected or shape[:1]
+            if not shape or shape[:1] != expected:
+                raise ValueError(
+                    f"{_checks.leaf_name('tree', path)} has shape {shape}, but every "
+                    "leaf needs the same leading replica axis. Pass what "
+                    "`jaccum.split_replicas` laid out, and merge it only once."
+                )

@@ -1,0 +1,1 @@
+"""`value_and_grad`: one call, many microbatches."""

@@ -1,0 +1,1 @@
+"""Rows instead of tables."""

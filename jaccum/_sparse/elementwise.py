@@ -1,0 +1,73 @@
+"""Whether an optimizer gives the same answer on some rows as on the whole table.
+
+The update is traced twice, with numbers of rows that no other axis has. It mixes rows
+if it consumes the row axis of the parameters or the state, or if more than shapes
+change with the number. It may reduce the gradient alone, as global-norm clipping does:
+the rows that are left out are zero there.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaccum._sparse import primitives
+
+
+def refuse(reason: str) -> NoReturn:
+    raise ValueError(
+        f"`lazy` needs an element-wise optimizer, but this one {reason}, so it would "
+        "be wrong on the touched rows alone. Use one such as Adam, Adagrad or SGD for "
+        "the tables, or leave `lazy` out and call `jaccum.densify` on the gradients."
+    )
+
+
+def check(update: Callable[[Any, Any], Any], grads: Any, held: Any) -> None:
+    """Checks `update(grads, held)`: rows of gradients, and of parameters and state."""
+    taken = {n for x in jax.tree.leaves((grads, held)) for n in x.shape[1:]}
+    counts = [n for n in (7919, 7927, 7933, 7937, 7949) if n not in taken][:2]
+
+    def trace(count: int) -> primitives.Program:
+        args = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype),
+            (grads, held),
+        )
+        return primitives.trace(update, *args)[0]
+
+    programs = [trace(count) for count in counts]
+    marks = [False] * len(jax.tree.leaves(grads)) + [True] * len(jax.tree.leaves(held))
+    _follow(programs[0], marks, counts[0])
+    if list(_outline(programs[0])) != list(_outline(programs[1])):
+        refuse("depends on the number of rows, as a mean over a table does")
+
+
+def _follow(program: primitives.Program, marks: list[bool], rows: int) -> None:
+    """Follows the values that come from the parameters' or the state's rows."""
+    marked = {var for var, mark in zip(program.inputs, marks, strict=True) if mark}
+    for eqn in program.equations:
+        inputs = [not primitives.is_literal(x) and x in marked for x in eqn.invars]
+        traversed = primitives.axes_traversed(eqn)
+        if any(eqn.invars[0].aval.shape[axis] == rows for axis in traversed):
+            refuse(f"runs `{primitives.name(eqn)}` along a table's rows")
+        if not any(inputs):
+            continue
+        if inner := primitives.subprograms(eqn):
+            for sub in inner:
+                # Calls and branches take the last operands. Loops feed values back.
+                direct = primitives.is_call(eqn) or primitives.is_branch(eqn)
+                n = len(sub.inputs)
+                every = [rows in var.aval.shape for var in sub.inputs]
+                _follow(sub, inputs[len(inputs) - n :] if direct else every, rows)
+        elif any(var.aval.shape.count(rows) != 1 for var in eqn.outvars):
+            refuse(f"combines a table's rows in `{primitives.name(eqn)}`")
+        marked.update(var for var in eqn.outvars if rows in var.aval.shape)
+
+
+def _outline(program: primitives.Program) -> Iterator[Any]:
+    """A program's operations and literals, without its shapes."""
+    for eqn in program.equations:
+        literals = filter(primitives.is_literal, eqn.invars)
+        yield primitives.name(eqn), [np.asarray(x.val).tobytes() for x in literals]
+        for sub in primitives.subprograms(eqn):
+            yield from _outline(sub)

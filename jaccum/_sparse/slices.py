@@ -1,0 +1,223 @@
+"""`IndexedSlices`, the other sparse formats, and the way back to arrays."""
+
+import dataclasses
+import math
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.sparse import BCOO, BCSR
+from jax.tree_util import GetAttrKey
+
+from jaccum import _checks
+from jaccum._arrays import explicit_sharding, replicate
+
+_LARGE = 100_000_000
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False, eq=False)
+class IndexedSlices:
+    """The gradient of `table[indices]`, held as rows instead of as a table.
+
+    Duplicates add, any order will do, and negative indices wrap. The index
+    `dense_shape[0]` is padding. Other indices out of range are a `ValueError` in host
+    data, and are ignored on the device.
+
+    Attributes:
+        values: The rows, of shape `indices.shape + dense_shape[1:]`.
+        indices: Integers that say which row of the table each belongs to.
+        dense_shape: The table's shape. It is static.
+
+    Examples:
+        >>> grad = jaccum.IndexedSlices(jnp.ones(3), jnp.array([2, 0, 2]), (4,))
+        >>> jaccum.densify(grad).tolist()
+        [1.0, 0.0, 2.0, 0.0]
+    """
+
+    values: Any
+    indices: Any
+    dense_shape: tuple[int, ...]
+
+    def __init__(self, values: Any, indices: Any, dense_shape: Sequence[int]) -> None:
+        try:
+            shape = tuple(operator.index(n) for n in dense_shape)
+        except TypeError:
+            raise TypeError(
+                f"`dense_shape` is {dense_shape!r}, but must be a sequence of static "
+                "ints. Pass `table.shape`."
+            ) from None
+        if not shape or min(shape) < 0:
+            raise ValueError(
+                f"`dense_shape` is {shape}, which has no rows. Pass `table.shape`."
+            )
+        if isinstance(values, list | tuple):
+            values = np.asarray(values)
+        if isinstance(indices, list | tuple):
+            indices = np.asarray(indices, None if indices else np.int32)
+        vars(self).update(values=values, indices=indices, dense_shape=shape)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[int, ...]]:
+        fields = [(GetAttrKey(k), getattr(self, k)) for k in ("values", "indices")]
+        return fields, self.dense_shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...], leaves: Any) -> "IndexedSlices":
+        # JAX puts arbitrary objects in the leaves, so this bypasses `__init__`.
+        self = object.__new__(cls)
+        vars(self).update(values=leaves[0], indices=leaves[1], dense_shape=shape)
+        return self
+
+
+def is_slices(x: Any) -> bool:
+    return isinstance(x, IndexedSlices)
+
+
+def is_sparse(x: Any) -> bool:
+    return isinstance(x, IndexedSlices | BCOO | BCSR)
+
+
+def shape_of(x: Any) -> tuple[int, ...]:
+    """The dense shape of a dense or sparse leaf."""
+    return x.dense_shape if is_slices(x) else tuple(getattr(x, "shape", ()))
+
+
+def dtype_of(x: Any) -> np.dtype:
+    """The dtype that a dense or sparse leaf has on the device."""
+    x = x.values if is_slices(x) else x
+    return jnp.result_type(getattr(x, "dtype", x))
+
+
+def check_slices(name: str, slices: IndexedSlices) -> None:
+    """Checks dtypes and shapes, and the range of indices that are on the host."""
+    values, indices, shape = slices.values, slices.indices, slices.dense_shape
+    if not (
+        _checks.is_numeric(indices) and jnp.issubdtype(dtype_of(indices), jnp.integer)
+    ):
+        raise TypeError(
+            f"{name}.indices is {_checks.describe(indices)}, but must hold integers. "
+            "A plain optax transformation takes indices for gradients: wrap it in "
+            "`jaccum.lazy`, or call `jaccum.densify` first."
+        )
+    if not _checks.is_numeric(values):
+        raise TypeError(
+            f"{name}.values is {_checks.describe(values)}. Pass an array of numbers."
+        )
+    expected = np.shape(indices) + shape[1:]
+    if np.shape(values) != expected:
+        raise ValueError(
+            f"{name}.values has shape {np.shape(values)}, but indices of shape "
+            f"{np.shape(indices)} into a table of shape {shape} need {expected}. "
+            "Pass one row for each index."
+        )
+    if _checks.on_host(indices) and np.size(indices):
+        for index in (int(np.min(indices)), int(np.max(indices))):
+            if abs(index) > shape[0]:
+                raise ValueError(
+                    f"{name}.indices holds {index}, which is out of range for "
+                    f"{shape[0]} rows. Check `dense_shape`, and use {shape[0]} for "
+                    "padding."
+                )
+
+
+def check_all_slices(root: str, tree: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(tree, is_slices):
+        if is_slices(leaf):
+            check_slices(_checks.leaf_name(root, path), leaf)
+
+
+def widen(indices: Any) -> Array:
+    """Makes indices wide enough to be compared with any number of rows."""
+    indices = jnp.asarray(indices)
+    return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+
+
+def canonical(leaf: IndexedSlices | BCOO | BCSR) -> IndexedSlices:
+    """Gives flat int32 indices that are in range, or padding with zero values."""
+    slices = leaf if isinstance(leaf, IndexedSlices) else _from_matrix(leaf)
+    shape, num_rows = slices.dense_shape, slices.dense_shape[0]
+    indices = replicate(widen(slices.indices)).reshape(-1)
+    values = replicate(jnp.asarray(slices.values)).reshape(indices.size, *shape[1:])
+    indices = jnp.where(indices < 0, indices + num_rows, indices)
+    valid = (indices >= 0) & (indices < num_rows)
+    return keep_rows(IndexedSlices(values, indices.astype(jnp.int32), shape), valid)
+
+
+def keep_rows(slices: IndexedSlices, keep: Any) -> IndexedSlices:
+    """Turns flat rows into padding, except where `keep` (one flag, or one a row)."""
+    values, shape = slices.values, slices.dense_shape
+    return IndexedSlices(
+        jnp.where(along_rows(keep, values), values, jnp.zeros((), values.dtype)),
+        jnp.where(keep, slices.indices, shape[0]),
+        shape,
+    )
+
+
+def along_rows(x: Any, rows: Array) -> Array:
+    """Shapes a scalar, or one number a row, to broadcast against `rows`."""
+    return jnp.expand_dims(x, tuple(range(jnp.ndim(x), rows.ndim)))
+
+
+def _from_matrix(matrix: BCOO | BCSR) -> IndexedSlices:
+    """Gives each stored entry a row of its own."""
+    coo = matrix.to_bcoo() if isinstance(matrix, BCSR) else matrix
+    if coo.n_batch or not coo.n_sparse:
+        coo = coo.update_layout(
+            n_batch=0, n_dense=min(coo.n_dense, coo.ndim - 1), on_inefficient=None
+        )
+    rows, *columns = coo.indices.T
+    values = jnp.zeros((coo.nse, *coo.shape[1:]), coo.dtype)
+    values = values.at[(jnp.arange(coo.nse), *columns)].set(coo.data, mode="drop")
+    return IndexedSlices(values, rows, coo.shape)
+
+
+def add_rows(table: Array, slices: IndexedSlices) -> Array:
+    """Adds canonical `slices` to `table`."""
+    return table.at[slices.indices].add(
+        slices.values.astype(table.dtype),
+        mode="drop",
+        out_sharding=explicit_sharding(table),
+    )
+
+
+def to_dense(leaf: Any) -> Any:
+    if not is_slices(leaf):
+        return leaf.todense() if is_sparse(leaf) else leaf
+    rows = canonical(leaf)
+    dtype = rows.values.dtype
+    # Duplicates add up in at least float32, like every other sum of gradients.
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    table = jnp.zeros(rows.dense_shape, jnp.float32 if narrow else dtype)
+    return add_rows(table, rows).astype(dtype)
+
+
+def densify(tree: Any) -> Any:
+    """Turns every `IndexedSlices`, `BCOO` and `BCSR` leaf into an array.
+
+    It warns when an array has 100,000,000 elements or more.
+
+    Args:
+        tree: Any pytree.
+
+    Returns:
+        The same tree, in which every other leaf is the same object.
+
+    Examples:
+        >>> rows = jaccum.IndexedSlices(jnp.ones((1, 2)), jnp.array([-1]), (2, 2))
+        >>> jaccum.densify({"table": rows})["table"].tolist()
+        [[0.0, 0.0], [1.0, 1.0]]
+    """
+    check_all_slices("tree", tree)
+    for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
+        if is_sparse(leaf) and (size := math.prod(shape_of(leaf))) >= _LARGE:
+            warnings.warn(
+                f"Densifying {_checks.leaf_name('tree', path)} makes an array of "
+                f"{size:,} elements. `jaccum.lazy` and `max_rows` keep it sparse.",
+                stacklevel=2,
+            )
+    return jax.tree.map(to_dense, tree, is_leaf=is_sparse)

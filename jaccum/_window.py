@@ -1,0 +1,136 @@
+"""The state of `accumulate`: how to read it, and how to get one from `MultiSteps`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaccum import _accumulator, _checks
+from jaccum._accumulator import AccumulatorState
+from jaccum._reduction import ReduceOp
+
+
+class WindowState(NamedTuple):
+    """The state of `accumulate`.
+
+    Read it through the attributes below. The other fields store the accumulator and
+    the value, under names that leave `"count"` and `"value"` to the inner optimizer in
+    `optax.tree.get` and `optax.tree.set`.
+
+    Attributes:
+        inner_state: The inner optimizer's state.
+        updated: Whether this very call ran the inner optimizer.
+        dropped: How many gradients were stale or skipped so far, over all replicas.
+    """
+
+    grad_sum: Any
+    grad_count: Array
+    global_step: Array
+    grad_weight: Array
+    inner_state: Any
+    updated: Array
+    dropped: Array
+    value_sum: Array
+    # Not `grad_weight`: some of a window's gradients may have come without a value.
+    value_weight: Array
+    last_value: Array
+
+    @property
+    def accumulator(self) -> AccumulatorState:
+        """The open window."""
+        scalars = self.grad_count, self.global_step, self.grad_weight
+        return AccumulatorState(self.grad_sum, *map(_array, scalars))
+
+    @property
+    def value(self) -> Array:
+        """The last closed window's `value`, reduced like the gradients; 0 at first."""
+        return _array(self.last_value)
+
+
+def _array(field: Any) -> Array:
+    """The array in a field, which Flax NNX wraps in a `Variable`."""
+    (array,) = jax.tree.leaves(field)
+    return array
+
+
+def is_window(x: Any) -> bool:
+    return isinstance(x, WindowState)
+
+
+def new_window(accumulator: AccumulatorState, inner_state: Any) -> WindowState:
+    return WindowState(
+        *accumulator,
+        inner_state,
+        updated=jnp.zeros((), bool),
+        dropped=jnp.zeros((), jnp.int32),
+        value_sum=jnp.zeros_like(accumulator.weight),
+        value_weight=jnp.zeros_like(accumulator.weight),
+        last_value=jnp.zeros((), accumulator.weight.dtype),
+    )
+
+
+def has_updated(opt_state: Any) -> Array:
+    """Says whether the call that returned `opt_state` ran the inner optimizer.
+
+    When an outer `optax.apply_if_finite` rejects a call, it keeps the old state, and
+    with it the old answer.
+
+    Args:
+        opt_state: A `WindowState`, or any optimizer state that holds one. The outermost
+            one answers; if several stand side by side, any of them.
+
+    Returns:
+        A boolean scalar.
+
+    Examples:
+        >>> tx = optax.chain(optax.zero_nans(), jaccum.accumulate(optax.sgd(1.0), 2))
+        >>> _, state = tx.update(jnp.ones(1), tx.init(jnp.ones(1)))
+        >>> bool(jaccum.has_updated(state))
+        False
+    """
+    windows = list(filter(is_window, jax.tree.leaves(opt_state, is_window)))
+    if not windows:
+        raise ValueError(
+            f"`opt_state` is {_checks.describe(opt_state)} and holds no `WindowState`. "
+            "Pass the state of an optimizer that uses `jaccum.accumulate`."
+        )
+    return jnp.stack([_array(window.updated) for window in windows]).any(0)
+
+
+def from_multi_steps(
+    multi_steps_state: optax.MultiStepsState, *, reduction: ReduceOp | str = "mean"
+) -> WindowState:
+    """Converts the state of `optax.MultiSteps`, even in mid-window.
+
+    The gradients in its open window weigh 1 each.
+
+    Args:
+        multi_steps_state: The state to convert.
+        reduction: `"sum"` if it was made with `use_grad_mean=False`.
+
+    Returns:
+        The state for `accumulate` with the same inner optimizer.
+
+    Examples:
+        >>> old = optax.MultiSteps(optax.sgd(1.0), 2)
+        >>> _, state = old.update(jnp.array(1.0), old.init(jnp.array(0.0)))
+        >>> tx = jaccum.accumulate(optax.sgd(1.0), 2)
+        >>> float(tx.update(jnp.array(3.0), jaccum.from_multi_steps(state))[0])
+        -2.0
+    """
+    old = multi_steps_state
+    if not isinstance(old, optax.MultiStepsState):
+        raise TypeError(
+            f"`multi_steps_state` is {_checks.describe(old)}. Pass the "
+            "`optax.MultiStepsState` itself: take it out of any chain, and restore a "
+            "checkpoint into `MultiSteps(...).init(params)` first."
+        )
+    empty = _accumulator.init(old.acc_grads, step=old.gradient_step)
+    count = jnp.array(old.mini_step, jnp.int32)
+    # `MultiSteps` holds a running mean, unless it sums.
+    weight = count if ReduceOp(reduction) is ReduceOp.MEAN else jnp.minimum(count, 1)
+    state = _accumulator.apply(empty, old.acc_grads, weight=weight)
+    state = state._replace(count=count, weight=count.astype(state.weight.dtype))
+    return new_window(state, old.inner_opt_state)
