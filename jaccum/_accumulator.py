@@ -2,11 +2,13 @@
 
 import functools
 import logging
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
 from jaccum import _checks, _gradients, _replicas, _sums
@@ -160,21 +162,19 @@ def offer(
     )
 
 
-def admit(state: AccumulatorState, offered: Offer) -> tuple[Array, Array]:
-    """Decides whether a gradient is accepted, and its weight: 0 if it is not."""
-    weight = 1 if offered.weight is None else offered.weight
-    weight = jnp.astype(weight, state.weight.dtype)
-    accepted = jnp.isfinite(weight) & (weight >= 0)
-    if offered.local_step is not None:
-        accepted &= jnp.astype(offered.local_step, jnp.int32) >= state.step
-    if offered.where is not None:
-        accepted &= offered.where
-    return accepted, jnp.where(accepted, weight, 0)
+def accepts(step: Any, local_step: Any, weight: Any) -> Any:
+    """Whether a gradient is fresh and its weight valid, on the host or the device."""
+    valid = True if weight is None else (weight >= 0) & (weight < math.inf)
+    return valid if local_step is None else valid & (local_step >= step)
 
 
 @jax.named_call
 def add(state: AccumulatorState, offered: Offer) -> AccumulatorState:
-    accepted, weight = admit(state, offered)
+    _, local_step, weight, where = offered
+    weight = jnp.astype(1 if weight is None else weight, state.weight.dtype)
+    local_step = None if local_step is None else jnp.astype(local_step, jnp.int32)
+    accepted = accepts(state.step, local_step, weight) & (where is None or where)
+    weight = jnp.where(accepted, weight, 0)
     return AccumulatorState(
         _sums.add(state.sum, offered.grads, weight),
         state.count + accepted.astype(jnp.int32),
@@ -373,7 +373,7 @@ def set_global_step(state: AccumulatorState, step: ArrayLike) -> AccumulatorStat
     """
     _check_type(state)
     new = jnp.astype(_checks.step("step", step), jnp.int32)
-    if not any(isinstance(x, jax.core.Tracer) for x in (step, state.step)):
+    if not any(isinstance(x, Tracer) for x in (step, state.step)):
         with jax.ensure_compile_time_eval():
             old, wanted = int(jnp.max(state.step)), int(jnp.asarray(step))
         if wanted < old:

@@ -29,6 +29,11 @@ def explicit_sharding(x: Any) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
+def sharded_over(x: Any) -> list[_replicas.Axes]:
+    """The Explicit mesh axes that shard each of `x`'s axes."""
+    return [_replicas.as_axes(names) for names in jax.typeof(x).sharding.spec]
+
+
 def shard_like(x: Array, like: Any) -> Array:
     sharding = explicit_sharding(like)
     if sharding is None or sharding.spec == jax.typeof(x).sharding.spec:

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaccum import _accumulator, _checks, _sums
-from jaccum._accumulator import AccumulatorState
+from jaccum._accumulator import AccumulatorState, Offer
 from jaccum._arrays import promote
 from jaccum._reduction import ReduceOp
 from jaccum._sparse.buffer import is_buffer
@@ -79,7 +79,7 @@ class ConditionalAccumulator:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
             self._state,
         )
-        self._count = 0
+        self._count = self._step = 0  # The host's copies of the state's.
         self._takers: collections.deque[_Taker] = collections.deque()
         self._closed = False
         self._lock = threading.Lock()
@@ -99,7 +99,7 @@ class ConditionalAccumulator:
     def global_step(self) -> int:
         """The step that workers should tag their gradients with."""
         with self._lock:
-            return int(self._state.step)
+            return self._step
 
     @property
     def state(self) -> AccumulatorState:
@@ -129,17 +129,22 @@ class ConditionalAccumulator:
             AccumulatorClosedError: After `close`.
         """
         offered = _accumulator.offer(self._template, grads, local_step, weight)
-        offered = _accumulator.Offer(
-            _sums.map_sums(self._fetch, self._template.sum, offered.grads),
-            *(self._fetch(None, x) for x in offered[1:]),
+        # Deciding on the host means that no call waits for the device's answer.
+        local_step, weight = (
+            x if _checks.on_host(x) else np.asarray(x) for x in offered[1:3]
         )
+        grads = _sums.map_sums(self._fetch, self._template.sum, offered.grads)
         with self._lock:
             self._check_open()
-            before = self._count
-            self._store(_add_in_place(self._state, offered))
-            accepted = self._count > before
+            if not _accumulator.accepts(self._step, local_step, weight):
+                return False
+            self._state = _add_in_place(self._state, Offer(grads, weight=weight))
+            self._count += 1
+            if any(map(_checks.on_host, jax.tree.leaves(grads))):
+                # JAX may read NumPy's memory in place, and the caller may reuse it.
+                self._state.count.block_until_ready()
             self._serve()
-        return accepted
+        return True
 
     def take_grad(self, num_required: int, timeout: float | None = None) -> Any:
         """Waits for enough gradients, takes them all, and advances the global step.
@@ -248,9 +253,7 @@ class ConditionalAccumulator:
             )
 
     def _store(self, state: AccumulatorState) -> None:
-        self._state = state
-        # Reading the count waits for the addition, so the caller may reuse its arrays.
-        self._count = int(state.count)
+        self._state, self._count, self._step = state, int(state.count), int(state.step)
 
     def _serve(self) -> None:
         # A take empties the accumulator, so at most one taker can be served.
@@ -259,7 +262,7 @@ class ConditionalAccumulator:
             grads, _, state = _accumulator.take(
                 window, reduction=self._reduction, per_row=self._per_row
             )
-            self._state, self._count = state, 0
+            self._store(state)
             taker.grads, taker.window = grads, window
             self._takers.popleft().done.set()
 

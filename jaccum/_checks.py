@@ -78,7 +78,7 @@ def step(name: str, x: Any) -> ArrayLike:
     return np.int32(x)
 
 
-def count(name: str, x: Any) -> ArrayLike:
+def count(name: str, x: Any) -> Any:
     """Checks a number of gradients. It may be a float, as schedules return them."""
     scalar(name, x, "a number of gradients", jnp.integer, jnp.floating)
     if not on_host(x):
@@ -116,7 +116,7 @@ def weight(x: Any, dtype: DTypeLike) -> ArrayLike:
             f"`weight` is {x}, but must be finite and not negative. Pass {expected}, "
             "or 0 for a gradient that should add nothing."
         )
-    return np.asarray(x, dtype)
+    return np.array(x, dtype)
 
 
 def sum_dtype(dtype: DTypeLike | None) -> np.dtype | None:

@@ -53,10 +53,11 @@ def gate(
 
     def closing() -> Any:
         updates, new = close()
-        carried = [
-            vary_like(x.astype(totals[i].dtype), totals[i]) if i in riders else x
-            for i, x in enumerate(jax.tree.leaves(updates, is_slices))
-        ]
+        carried = jax.tree.leaves(updates, is_slices)
+        stored = _after(new, run, [totals[i] for i in riders])
+        for i in riders:
+            update = carried[i].astype(totals[i].dtype)
+            carried[i] = jnp.where(stored, update, totals[i])
         return carried, vary_like(new, kept)
 
     def idle() -> Any:
@@ -73,6 +74,32 @@ def gate(
         totals[i] = carried[i]
         carried[i] = jnp.where(run, carried[i], 0).astype(types[i].dtype)
     return update_structure.unflatten(carried), sum_structure.unflatten(totals), kept
+
+
+def _after(state: Any, true: Array, sums: list[Any]) -> Any:
+    """`True`, but not before XLA has stored the leaves of `state` that are like `sums`.
+
+    Lion's update and new momentum each read what the other overwrites. In no set order
+    XLA's CPU back end copies both; with the state first, one copy is enough. A branch
+    that never runs sets that order for free, and unlike a barrier it survives fusion.
+    """
+    shapes = {total.shape for total in sums}
+    leaves = [
+        x
+        for x in jax.tree.leaves(state)
+        if x.shape in shapes and jnp.issubdtype(x.dtype, jnp.floating)
+    ]
+    axes = _replicas.varying(leaves)
+    if not leaves or any(not axes <= _replicas.varying(total) for total in sums):
+        return True
+
+    def read() -> Array:
+        return jnp.stack([x.sum() > 0 for x in leaves]).any()
+
+    def yes() -> Array:
+        return _replicas.vary(jnp.array(True), axes)
+
+    return lax.platform_dependent(cpu=lambda: lax.cond(true, yes, read), default=yes)
 
 
 def _fits(update: Any, total: Any, varying: frozenset[Any]) -> bool:

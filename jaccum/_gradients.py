@@ -19,6 +19,14 @@ def _is_nothing(x: Any) -> bool:
     return x is None or (_checks.is_array(x) and x.dtype == jax.dtypes.float0)
 
 
+def _is_like(grad: Any, total: Any) -> bool:
+    """The usual case, which needs no closer look."""
+    dense = isinstance(grad, jax.Array) and isinstance(
+        total, jax.Array | jax.ShapeDtypeStruct
+    )
+    return dense and (grad.shape, grad.dtype) == (total.shape, total.dtype)
+
+
 def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
     """Checks `grads`, and gives one gradient or `None` for each leaf of `sums`.
 
@@ -36,6 +44,8 @@ def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
             aligned += [None] * len(jax.tree.leaves(total, is_buffer))
         elif not (is_buffer(total) or jax.tree_util.all_leaves([total])):
             _refuse_structure(sums, grads)
+        elif _is_like(grad, total):
+            aligned.append(grad)
         elif weightless and is_buffer(total) and _checks.is_array(grad):
             aligned.append(None)
         else:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
 from jaccum import _checks, _sums
 from jaccum._accumulator import AccumulatorState
@@ -34,7 +35,7 @@ def _map_arrays(fun: Any, tree: Any) -> Any:
 
 def _release(x: Any) -> jax.Array:
     """Frees a concrete array from its mesh, which `pmap` and other meshes refuse."""
-    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+    if isinstance(x, Tracer) or not isinstance(x, jax.Array):
         return jnp.asarray(x)
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = _release(jax.random.key_data(x))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 Axes: TypeAlias = tuple[Any, ...]
@@ -48,7 +49,7 @@ def varying(tree: Any) -> frozenset[Any]:
         *(
             jax.typeof(x).manual_axis_type.varying
             for x in jax.tree.leaves(tree)
-            if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
+            if isinstance(x, Tracer | jax.ShapeDtypeStruct)
         )
     )
 

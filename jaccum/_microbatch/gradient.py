@@ -10,7 +10,7 @@ from jax import Array
 from jaccum import _checks, _gradients, _jit
 from jaccum._microbatch import outputs
 from jaccum._microbatch.options import Options
-from jaccum._sparse import lookups, rows
+from jaccum._sparse import lookups, rows, slices
 from jaccum._sparse.slices import IndexedSlices
 
 
@@ -94,8 +94,9 @@ def differentiate(
         if options.state_argnum is not None:
             _check_state(args[options.state_argnum], state)
         output = outputs.of_loss(loss, options.reduction, num_rows)
-        if not jnp.issubdtype(output.dtype, jnp.floating):
-            raise TypeError(f"The loss has dtype {output.dtype}. Return a real float.")
+        dtype = slices.dtype_of(loss.value if output.is_loss else loss)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"The loss has dtype {dtype}. Return a real float.")
         aux = outputs.of_aux(aux, options.aux_reduction, output, num_rows)
         return output.value, ((output, aux), _jit.hide(state))
 

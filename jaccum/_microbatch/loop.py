@@ -40,13 +40,14 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
     def microbatch(size: int, index: Array, state: Any) -> gradient.Result:
         given = dict(enumerate(args)) | plan.take(batch, index, size)
         for i in options.key_argnums:
-            given[i] = _fold_keys(i, args[i], axes, None if plan.is_whole else index)
+            given[i] = _fold_keys(i, args[i], axes, index if plan.count > 1 else None)
         if options.state_argnum is not None:
             given[options.state_argnum] = _jit.reveal(state)
         call = list(given.values())
         return gradient.differentiate(options, params, call, kwargs, size * plan.shards)
 
-    def step(size: int, carry: Totals, index: Array) -> tuple[Totals, Any]:
+    def step(size: int, position: tuple[Array, Totals], _: None = None) -> Any:
+        index, carry = position
         result = microbatch(size, index, carry.state)
         loss = result.outputs[0]
         weight = loss.weight if loss.rule == "mean" else jnp.ones((), loss.weight.dtype)
@@ -59,17 +60,20 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
             name: _sums.weigh_rows(grad, weight, options.dtype or grad.values.dtype)
             for name, grad in result.tables.items()
         }
-        totals = Totals(
-            _sums.add(carry.grads, result.dense, weight),
-            outputs.add(carry.outputs, result.outputs),
-            vary_like(result.state, carry.state),
-        )
-        return totals, (tables, outputs.rows_to_concat(result.outputs))
+        sums = _sums.add(carry.grads, result.dense, weight)
+        running = outputs.add(carry.outputs, result.outputs)
+        if not axes:
+            # The last addition also divides. The carry then is the result, and shares
+            # its buffers; dividing after the loop leaves part of it in temporaries.
+            divisor = jnp.where(index == plan.count - 1, running[0].weight, 1)
+            sums = _sums.divide_dense(sums, divisor, ReduceOp(loss.rule))
+        totals = Totals(sums, running, vary_like(result.state, carry.state))
+        return (index + 1, totals), (tables, outputs.rows_to_concat(result.outputs))
 
     state = None if options.state_argnum is None else args[options.state_argnum]
     state = _replicas.vary(_jit.hide(state), checked)
-    indices = jnp.arange(plan.num_full + 1, dtype=jnp.int32)
-    types = microbatch.eval_shape(plan.size, indices[0], state)
+    index = jnp.zeros((), jnp.int32)
+    types = microbatch.eval_shape(plan.size, index, state)
     carry = Totals(
         vary_like(
             _accumulator.init(params.dense, dtype=options.dtype).sum, types.dense
@@ -77,14 +81,16 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
         outputs.empty(types.outputs),
         vary_like(state, types.state),
     )
-    carry, stack = lax.scan(functools.partial(step, plan.size), carry, indices[:-1])
+    position, stack = lax.scan(
+        functools.partial(step, plan.size), (index, carry), length=plan.num_full
+    )
     stacks = [stack]
     if plan.rest:
-        carry, last = step(plan.rest, carry, indices[-1])
+        position, last = step(plan.rest, position)
         stacks.append(jax.tree.map(lambda x: x[None], last))
 
     tables, concat = zip(*stacks, strict=True)
-    totals = _reduce(params, carry, tables, axes)
+    totals = _reduce(params, position[1], tables, axes)
     return totals, [plan.join(list(leaf)) for leaf in zip(*concat, strict=True)]
 
 
@@ -92,7 +98,11 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
 def _reduce(params: gradient.Params, carry: Totals, stacks: Any, axes: Any) -> Totals:
     totals = outputs.over_replicas(carry.outputs, axes)
     weight, reduction = totals[0].weight, ReduceOp(totals[0].rule)
-    dense = _accumulator.finish(carry.grads, weight, reduction, axes)
+    dense = (
+        _accumulator.finish(carry.grads, weight, reduction, axes)
+        if axes
+        else carry.grads
+    )
     grads = {name: x.astype(params.dense[name].dtype) for name, x in dense.items()}
     for name, table in params.tables.items():
         joined = rows.join([stack[name] for stack in stacks], table.shape)

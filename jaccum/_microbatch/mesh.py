@@ -6,6 +6,7 @@ other axes to the compiler.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaccum import _checks, _jit, _replicas
-from jaccum._arrays import explicit_sharding
+from jaccum._arrays import sharded_over
 from jaccum._microbatch import loop, outputs, split
 from jaccum._microbatch.options import Options
 from jaccum._replicas import Axes
@@ -56,45 +57,61 @@ def _run_on_mesh(options: Options, axes: Axes, args: list[Any], kwargs: Any) -> 
     others = _jit.hide(
         ([None if i in batch else x for i, x in enumerate(args)], kwargs)
     )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return _map_over(axes, replica, batch, others)
+
+
+def _map_over(axes: Axes, fun: Any, batch: Any, others: Any) -> Any:
+    """Runs `totals, rows = fun(batch, others)` on each replica's part of the batch."""
+    mesh = jax.sharding.get_abstract_mesh()
+    explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
+    remaining = tuple(axis for axis in mesh.explicit_axes if axis not in axes)
+    operands = batch, others
+    if mesh.explicit_axes:  # `shard_map` does not reshard over these by itself.
+        operands = jax.sharding.reshard(
+            operands, (_specs(batch, axes, rows=explicit), _specs(others, axes))
+        )
     # With the checks on, a model that starts a `scan` from zeros would fail to trace.
-    return jax.shard_map(
-        replica,
-        mesh=mesh,
+    shard_map = functools.partial(
+        jax.shard_map,
         in_specs=(PartitionSpec(axes), PartitionSpec()),
         out_specs=(PartitionSpec(), PartitionSpec(axes)),
         axis_names=set(axes),
         check_vma=False,
-    )(_place(batch, axes, split_rows=True), _place(others, axes, split_rows=False))
+    )
+    if not remaining:
+        return shard_map(fun)(*operands)
+    # JAX 0.10.2 gathers whatever crosses a `shard_map` while sharded over an Explicit
+    # axis that it does not map. So those axes are Auto just for the crossing.
+    fun = jax.jit(fun)
+    types = jax.eval_shape(shard_map(fun), *operands)
+    inside = jax.sharding.explicit_axes(
+        fun, axes=remaining, in_sharding=_specs(operands, axes)
+    )
+    return jax.sharding.auto_axes(
+        shard_map(inside), axes=remaining, out_sharding=_specs(types, ())
+    )(*operands)
 
 
-def _spec_axes(x: Any) -> list[Axes]:
-    """The Explicit mesh axes that shard each of `x`'s axes."""
-    sharding = explicit_sharding(x) if _checks.is_array(x) else None
-    return [] if sharding is None else list(map(_replicas.as_axes, sharding.spec))
+def _specs(tree: Any, without: Axes, rows: Axes = ()) -> Any:
+    """Each leaf's Explicit sharding `without` some axes, and with `rows` on axis 0."""
+
+    def spec(x: Any) -> PartitionSpec:
+        kept = [
+            tuple(a for a in names if a not in without) for names in sharded_over(x)
+        ]
+        if rows:
+            kept[0] = rows + kept[0]
+        return PartitionSpec(*(names or None for names in kept))
+
+    return jax.tree.map(spec, tree)
 
 
 def _refuse_sharded(params: Any, axes: Axes) -> None:
-    for path, leaf in jax.tree.leaves_with_path(params):
-        if used := [a for names in _spec_axes(leaf) for a in names if a in axes]:
+    for path, leaf in jax.tree.leaves_with_path(_jit.hide(params)):
+        if used := [a for names in sharded_over(leaf) for a in names if a in axes]:
             raise ValueError(
                 f"{_checks.leaf_name('params', path)} is sharded over {used[0]!r}, but "
                 "`axis_name` needs the parameters replicated over it. For FSDP, leave "
                 "`axis_name` out: the sum then keeps the parameters' sharding."
             )
-
-
-def _place(tree: Any, axes: Axes, *, split_rows: bool) -> Any:
-    """Reshards over Explicit `axes`, where `shard_map` will not do it by itself."""
-
-    def place(x: Any) -> Any:
-        sharding = explicit_sharding(x)
-        if sharding is None:
-            return x
-        spec = [tuple(a for a in names if a not in axes) for names in _spec_axes(x)]
-        if split_rows:
-            explicit = sharding.mesh.explicit_axes
-            spec[0] = (*(a for a in axes if a in explicit), *spec[0])
-        spec = PartitionSpec(*(names or None for names in spec))
-        return jax.sharding.reshard(x, sharding.update(spec=spec))
-
-    return jax.tree.map(place, tree)

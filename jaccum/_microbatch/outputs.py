@@ -76,7 +76,6 @@ def _output(value: Array, weight: Array, rule: str, is_loss: bool = False) -> Ou
     elif rule == "sum":
         dtype = jnp.sum(value).dtype  # Booleans and narrow integers widen.
         value = value.astype(dtype)
-    value, weight = _replicas.vary((value, weight), _replicas.varying((value, weight)))
     return Output(value, weight, rule, dtype, is_loss)
 
 
@@ -123,7 +122,9 @@ def empty(outputs: Any) -> Any:
     def start(x: Output) -> Output:
         if x.rule == "concat":
             value = None
-        elif x.rule != "max" or x.dtype == jnp.bool_:
+        elif x.rule == "mean":
+            value = _replicas.vary(jnp.zeros_like(x.value), _replicas.varying(x.weight))
+        elif x.rule == "sum" or x.dtype == jnp.bool_:
             value = jnp.zeros_like(x.value)
         elif jnp.issubdtype(x.dtype, jnp.floating):
             value = jnp.full_like(x.value, -jnp.inf)

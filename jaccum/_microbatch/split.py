@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaccum import _checks
-from jaccum._arrays import explicit_sharding, replicate
+from jaccum._arrays import explicit_sharding, replicate, sharded_over
 
 
 def count_rows(batch: dict[int, Any]) -> int:
@@ -55,8 +55,8 @@ class Split:
     rest: int
 
     @property
-    def is_whole(self) -> bool:
-        return self.num_full == 1 and not self.rest
+    def count(self) -> int:
+        return self.num_full + bool(self.rest)
 
     def take(self, batch: Any, index: Any, size: int) -> Any:
         """Microbatch number `index`, with `size` rows from each shard."""
@@ -69,7 +69,7 @@ class Split:
             part = lax.dynamic_slice_in_dim(view, index * self.size, size, axis=1)
             return _regroup(part, 0, 2, (self.shards * size,))
 
-        return batch if self.is_whole else jax.tree.map(take_leaf, batch)
+        return batch if self.count == 1 else jax.tree.map(take_leaf, batch)
 
     def join(self, stacks: list[Array]) -> Array:
         """Puts stacks of microbatches' rows back into the batch's order."""
@@ -110,9 +110,10 @@ def _shard_counts(batch: Any) -> set[int]:
     there are moves nothing either, so every combination of Auto axes is a candidate.
     """
     leaves = jax.tree.leaves(batch)
-    typed = [(x, s) for x in leaves if (s := explicit_sharding(x)) is not None]
-    known = math.lcm(*(len(x) // s.shard_shape(x.shape)[0] for x, s in typed))
     mesh = current_mesh(leaves)
+    known = math.lcm(
+        *(math.prod(mesh.shape[axis] for axis in sharded_over(x)[0]) for x in leaves)
+    )
     sizes = [mesh.shape[axis] for axis in mesh.auto_axes]
     return {
         known * math.prod(some)

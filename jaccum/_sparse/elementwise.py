@@ -45,23 +45,26 @@ def check(update: Callable[[Any, Any], Any], grads: Any, held: Any) -> None:
 def _follow(program: primitives.Program, marks: list[bool], rows: int) -> None:
     """Follows the values that come from the parameters' or the state's rows."""
     marked = {var for var, mark in zip(program.inputs, marks, strict=True) if mark}
+
+    def has_rows(var: Any) -> bool:
+        return rows in var.aval.shape
+
     for eqn in program.equations:
         inputs = [not primitives.is_literal(x) and x in marked for x in eqn.invars]
         traversed = primitives.axes_traversed(eqn)
         if any(eqn.invars[0].aval.shape[axis] == rows for axis in traversed):
             refuse(f"runs `{primitives.name(eqn)}` along a table's rows")
-        if not any(inputs):
-            continue
-        if inner := primitives.subprograms(eqn):
-            for sub in inner:
-                # Calls and branches take the last operands. Loops feed values back.
-                direct = primitives.is_call(eqn) or primitives.is_branch(eqn)
-                n = len(sub.inputs)
-                every = [rows in var.aval.shape for var in sub.inputs]
-                _follow(sub, inputs[len(inputs) - n :] if direct else every, rows)
-        elif any(var.aval.shape.count(rows) != 1 for var in eqn.outvars):
-            refuse(f"combines a table's rows in `{primitives.name(eqn)}`")
-        marked.update(var for var in eqn.outvars if rows in var.aval.shape)
+        inner = primitives.subprograms(eqn)
+        for sub in inner:
+            # Calls and branches take the last operands. Loops feed values back.
+            if primitives.is_call(eqn) or primitives.is_branch(eqn):
+                _follow(sub, inputs[len(inputs) - len(sub.inputs) :], rows)
+            else:
+                _follow(sub, [any(inputs) and has_rows(x) for x in sub.inputs], rows)
+        if any(inputs):
+            if not inner and any(x.aval.shape.count(rows) != 1 for x in eqn.outvars):
+                refuse(f"combines a table's rows in `{primitives.name(eqn)}`")
+            marked.update(filter(has_rows, eqn.outvars))
 
 
 def _outline(program: primitives.Program) -> Iterator[Any]:

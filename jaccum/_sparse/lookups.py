@@ -127,11 +127,12 @@ def _use_table(eqn: Any, inputs: list[Any], tap: Any) -> tuple[list[Any], Any]:
         _refuse(table, f"`{primitives.name(eqn)}`")
     (out,) = primitives.bind(eqn, [table.array, *rest])
     last = tuple(range(out.ndim - len(lookup.row_axes), out.ndim))
-    rows = jnp.moveaxis(out, lookup.row_axes, last)
+    rows = jnp.moveaxis(primitives.outside(out), lookup.row_axes, last)
     if tap is not None:
-        out += jnp.moveaxis(tap, last, lookup.row_axes)
-    for dtype in table.casts:
-        out = out.astype(dtype)
+        out = primitives.add_inside(eqn, out, jnp.moveaxis(tap, last, lookup.row_axes))
+    with primitives.context(eqn):
+        for dtype in table.casts:
+            out = out.astype(dtype)
     return [out], _Read(table.name, vary_like(lookup.indices, rows), rows)
 
 

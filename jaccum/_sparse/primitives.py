@@ -58,11 +58,35 @@ def name(eqn: Any) -> str:
     return eqn.primitive.name
 
 
+def context(eqn: Any) -> Any:
+    """The mesh and the other settings that `eqn` was traced under."""
+    return eqn.ctx.manager
+
+
 def bind(eqn: Any, args: Sequence[Any]) -> list[Any]:
     """Runs one equation."""
-    with eqn.ctx.manager:
+    with context(eqn):
         out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def outside(x: Array) -> Array:
+    """Retypes an equation's operand or result for the caller's mesh.
+
+    On an Explicit mesh, JAX 0.10 runs a look-up with `out_sharding` under Auto axes.
+    """
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    retyped = mesh.explicit_axes and own.auto_axes != mesh.auto_axes
+    return jax.sharding.reshard(x, jax.P()) if retyped else x
+
+
+def add_inside(eqn: Any, out: Array, term: Array) -> Array:
+    """Adds `term`, which has the type of `outside(out)`, to the result of `eqn`."""
+    sharding = jax.typeof(out).sharding
+    with context(eqn):
+        if sharding.mesh.auto_axes != jax.typeof(term).sharding.mesh.auto_axes:
+            term = jax.sharding.reshard(term, sharding)
+        return out + term
 
 
 def subprograms(eqn: Any) -> list[Program]:
@@ -145,7 +169,7 @@ def as_lookup(eqn: Any, args: Sequence[Any]) -> Lookup | None:
     """Recognizes an equation that reads whole rows of its first operand."""
     shape, params = eqn.invars[0].aval.shape, eqn.params
     if name(eqn) == "gather":
-        return _gather(shape, params, args[1])
+        return _gather(shape, params, outside(args[1]))
     if name(eqn) not in ("slice", "dynamic_slice"):
         return None
     length, *row = eqn.outvars[0].aval.shape
@@ -154,7 +178,7 @@ def as_lookup(eqn: Any, args: Sequence[Any]) -> Lookup | None:
     if name(eqn) == "slice":
         start, stride = params["start_indices"][0], (params["strides"] or (1,))[0]
     else:
-        start, stride = jnp.clip(widen(args[1]), 0, shape[0] - length), 1
+        start, stride = jnp.clip(widen(outside(args[1])), 0, shape[0] - length), 1
     offsets = stride * jnp.arange(length, dtype=jnp.int32)
     return Lookup(jnp.astype(start, jnp.int32) + offsets, ())
 

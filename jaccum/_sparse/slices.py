@@ -90,7 +90,7 @@ def shape_of(x: Any) -> tuple[int, ...]:
 def dtype_of(x: Any) -> np.dtype:
     """The dtype that a dense or sparse leaf has on the device."""
     x = x.values if is_slices(x) else x
-    return jnp.result_type(getattr(x, "dtype", x))
+    return jax.dtypes.canonicalize_dtype(getattr(x, "dtype", type(x)))
 
 
 def check_slices(name: str, slices: IndexedSlices) -> None:
@@ -168,7 +168,9 @@ def _from_matrix(matrix: BCOO | BCSR) -> IndexedSlices:
     coo = matrix.to_bcoo() if isinstance(matrix, BCSR) else matrix
     if coo.n_batch or not coo.n_sparse:
         coo = coo.update_layout(
-            n_batch=0, n_dense=min(coo.n_dense, coo.ndim - 1), on_inefficient=None
+            n_batch=0,
+            n_dense=min(coo.n_dense, coo.ndim - 1),
+            on_inefficient=None,  # pyright: ignore[reportArgumentType] - documented
         )
     rows, *columns = coo.indices.T
     values = jnp.zeros((coo.nse, *coo.shape[1:]), coo.dtype)
