@@ -10,6 +10,8 @@ import jaccum
 import jaccum.testing
 
 jaccum.testing.set_virtual_cpus_to_at_least(4)
+# Accelerators multiply float32 matrices in less precision than the tolerances allow.
+jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,108 @@
+"""What a release stored must open in every later one.
+
+The files in `checkpoints/` are never rewritten. A new format gets a new folder, from
+`python -m tests.test_checkpoints FOLDER`, and a migration for the old ones.
+"""
+
+import pathlib
+import sys
+
+import chex
+import equinox as eqx
+import flax.serialization
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import jaccum
+from tests.support import assert_close, assert_same
+
+PARAMS = {"table": jnp.zeros((5, 2)), "w": jnp.zeros(2, jnp.bfloat16)}
+MAX_ROWS = {"table": 3, "w": None}
+LAZY = jaccum.lazy(optax.sgd(1.0, momentum=0.5))
+TX = jaccum.accumulate(LAZY, 2, max_rows=MAX_ROWS)
+
+
+def gradient(row, value):
+    rows = jaccum.IndexedSlices(jnp.full((1, 2), value), jnp.array([row]), (5, 2))
+    return {"table": rows, "w": jnp.full(2, value, jnp.bfloat16)}
+
+
+def fresh():
+    return {
+        "accumulator": jaccum.init(PARAMS, max_rows=MAX_ROWS),
+        "window": TX.init(PARAMS),
+        "lazy": LAZY.init(PARAMS),
+    }
+
+
+def used():
+    """Every state in mid-run, with values that tell its fields apart."""
+    states = fresh()
+    accumulator = jaccum.set_global_step(states["accumulator"], 7)
+    window = states["window"]
+    for row, value, local_step in [
+        (1, 2.0, 0),
+        (1, 6.0, 0),
+        (0, 1.0, 0),
+        (0, 1.0, 0),
+        (0, 1.0, 0),
+    ]:
+        _, window = TX.update(
+            gradient(row, value), window, value=value, local_step=local_step
+        )
+    _, window = TX.update(gradient(4, 8.0), window, weight=2, value=5.0)
+    _, window = TX.update(gradient(4, 8.0), window, weight=0, local_step=0)
+    return {
+        "accumulator": jaccum.apply(accumulator, gradient(3, 2.0), weight=4),
+        "window": window,
+        "lazy": LAZY.update(gradient(2, 3.0), states["lazy"])[1],
+    }
+
+
+def save(folder):
+    states = used()
+    (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(states))
+    eqx.tree_serialise_leaves(folder / "equinox.eqx", states)
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(folder / "orbax", states)
+
+
+def load(folder, library):
+    if library == "flax":
+        stored = (folder / "flax.msgpack").read_bytes()
+        return flax.serialization.from_bytes(fresh(), stored)
+    if library == "equinox":
+        return eqx.tree_deserialise_leaves(folder / "equinox.eqx", fresh())
+    with ocp.StandardCheckpointer() as saver:
+        return saver.restore(folder / "orbax", fresh())
+
+
+STORED = sorted((pathlib.Path(__file__).parent / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("library", ["flax", "equinox", "orbax"])
+@pytest.mark.parametrize(
+    "folder", [*STORED, None], ids=lambda f: f.name if f else "new"
+)
+def test_a_checkpoint_opens_whole_and_continues(folder, library, tmp_path):
+    if folder is None:
+        save(folder := tmp_path)
+    states = load(folder, library)
+    chex.assert_trees_all_equal_shapes_and_dtypes(states, fresh())
+    assert_same(states, used())
+
+    grads, _, accumulator = jaccum.take(states["accumulator"])
+    assert_close(jaccum.densify(grads), jaccum.densify(gradient(3, 2.0)))
+    assert accumulator.step == 8
+    assert (states["window"].value, states["window"].dropped) == (4, 4)
+    updates, window = TX.update(gradient(1, 4.0), states["window"], weight=2, value=1.0)
+    assert jaccum.densify(updates)["table"][:, 0].tolist() == [0, -4, 0, 0, -4]
+    assert window.value == 3
+
+
+if __name__ == "__main__":
+    target = pathlib.Path(sys.argv[1]).resolve()
+    target.mkdir()
+    save(target)

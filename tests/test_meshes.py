@@ -1,0 +1,147 @@
+"""`value_and_grad` on meshes: its results, and what its HLO moves between devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import NamedSharding
+
+import jaccum
+from benchmarks import hlo
+from tests import support
+from tests.support import assert_close
+
+EXPLICIT = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+W = np.random.default_rng(0).normal(size=(8, 16)).astype("float32")
+X = np.random.default_rng(1).normal(size=(28, 8)).astype("float32")
+
+
+def loss(w, x):
+    return jnp.mean(jnp.tanh(x @ w) ** 2), 2 * x
+
+
+def compile_on(mesh, w_spec, x_spec, fun=loss, x=X, **options):
+    """Checks the result against the whole batch, and returns the collectives."""
+    grad_fn = jaccum.value_and_grad(
+        fun, has_aux=True, aux_reduction="concat", **options
+    )
+    expected = jax.value_and_grad(loss, has_aux=True)(W, x)
+    with jax.set_mesh(mesh):
+        args = jax.device_put((W, x), (w_spec, x_spec))
+        compiled = jax.jit(grad_fn).lower(*args).compile()
+        result = compiled(*args)
+    assert_close(result, expected)
+    if mesh.explicit_axes:
+        assert result[1].sharding.is_equivalent_to(NamedSharding(mesh, w_spec), 2)
+    return hlo.collectives(compiled)
+
+
+@EXPLICIT
+@pytest.mark.parametrize(
+    ("sizes", "axis_name"), [({"data": 4}, "data"), ({"a": 2, "b": 2}, ("a", "b"))]
+)
+def test_a_data_mesh_reduces_once_after_the_loop(explicit, sizes, axis_name):
+    mesh = support.make_mesh(explicit, **sizes)
+    found = compile_on(mesh, P(), P(axis_name), microbatch_size=2, axis_name=axis_name)
+    assert [(c.kind, c.in_loop) for c in found] == [("all-reduce", False)]
+
+
+@EXPLICIT
+def test_model_sharded_weights_are_not_gathered(explicit):
+    mesh = support.make_mesh(explicit, data=2, model=2)
+    found = compile_on(
+        mesh, P(None, "model"), P("data"), microbatch_size=4, axis_name="data"
+    )
+    assert {c.kind for c in found} == {"all-reduce"}
+    (large,) = [c for c in found if c.nbytes > 16]
+    assert not large.in_loop
+    assert large.nbytes < W.nbytes
+
+
+@EXPLICIT
+@pytest.mark.parametrize(
+    ("sizes", "w_spec"),
+    [({"data": 4}, P()), ({"data": 2, "model": 2}, P(None, "model"))],
+)
+@pytest.mark.parametrize("size", [4, 10])
+def test_no_row_moves_without_an_axis_name(explicit, sizes, w_spec, size):
+    mesh = support.make_mesh(explicit, **sizes)
+    found = compile_on(mesh, w_spec, P("data"), microbatch_size=size)
+    assert {c.kind for c in found} == {"all-reduce"}
+
+
+@EXPLICIT
+def test_fsdp_gathers_weights_but_no_rows(explicit):
+    def fsdp_loss(w, x):
+        whole = jax.sharding.reshard if explicit else jax.lax.with_sharding_constraint
+        return loss(whole(w, P()), x)
+
+    mesh = support.make_mesh(explicit, data=4)
+    found = compile_on(mesh, P("data"), P("data"), fsdp_loss, microbatch_size=8)
+    moves = {(c.kind, c.nbytes) for c in found if "reduce" not in c.kind}
+    assert moves == {("all-gather", W.nbytes)}
+
+
+@EXPLICIT
+@pytest.mark.parametrize(
+    ("x", "x_spec", "options"),
+    [
+        (X, P("data"), {"microbatch_size": 3}),
+        (X, P(), {"microbatch_size": 3, "axis_name": "data"}),
+        (X[:7], P(), {"microbatch_size": 3, "axis_name": "data"}),
+    ],
+    ids=["fewer rows than devices", "replicated batch", "indivisible batch"],
+)
+def test_awkward_layouts_still_give_the_whole_batch(explicit, x, x_spec, options):
+    compile_on(support.make_mesh(explicit, data=4), P(), x_spec, x=x, **options)
+
+
+@EXPLICIT
+def test_the_arguments_mesh_serves_without_set_mesh(explicit):
+    def scanned(w, x):
+        total, _ = jax.lax.scan(lambda t, row: (t + loss(w, row)[0], None), 0.0, x)
+        return total / len(x)
+
+    mesh = support.make_mesh(explicit, data=4)
+    w, x = jax.device_put(
+        (W, X), (NamedSharding(mesh, P()), NamedSharding(mesh, P("data")))
+    )
+    result = jaccum.value_and_grad(scanned, microbatch_size=2, axis_name="data")(w, x)
+    assert_close(result, jax.value_and_grad(scanned)(W, X))
+
+
+def test_replicated_parameters_under_checked_shard_map_reduce_once():
+    grad_fn = jaccum.value_and_grad(
+        support.weighted_loss, microbatch_size=2, axis_name="data"
+    )
+    params, batch = support.make_params(), support.make_batch(20)
+    mapped = jax.jit(
+        jax.shard_map(
+            grad_fn,
+            mesh=support.make_mesh(data=4),
+            in_specs=(P(), P("data")),
+            out_specs=P(),
+        )
+    )
+    assert_close(mapped(params, batch)[1], support.plain_grad(params, batch))
+    found = hlo.collectives(mapped.lower(params, batch).compile())
+    assert [(c.kind, c.in_loop) for c in found] == [("all-reduce", False)]
+
+
+def test_summed_gradients_cannot_take_per_replica_weights():
+    grad_fn = jaccum.value_and_grad(support.weighted_loss, microbatch_size=2)
+    mapped = jax.shard_map(
+        grad_fn,
+        mesh=support.make_mesh(data=4),
+        in_specs=(P(), P("data")),
+        out_specs=P(),
+    )
+    with pytest.raises(ValueError, match="already summed"):
+        jax.jit(mapped)(support.make_params(), support.make_batch(8))
+
+
+def test_fsdp_with_an_axis_name_is_refused():
+    mesh = support.make_mesh(True, data=4)
+    with pytest.raises(ValueError, match=r"params is sharded over 'data'.*FSDP"):
+        compile_on(mesh, P("data"), P("data"), microbatch_size=2, axis_name="data")
