@@ -1,0 +1,148 @@
+"""Fine-tunes a pretrained GPT-2 on padded paragraphs, a microbatch at a time.
+
+    python examples/finetune.py --text notes.txt --checkpoint run/
+
+Run it again with the same `--checkpoint` to resume.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import pathlib
+from pydoc_data.topics import topics
+
+import gpt2
+import huggingface_hub
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import safetensors.numpy
+import tokenizers
+from tqdm import trange
+
+import jaccum
+
+FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def load_model(name):
+    """Returns the weights, config and tokenizer in a folder or on huggingface.co."""
+    if (folder := pathlib.Path(name)).is_dir():
+        paths = [folder / file for file in FILES]
+    else:
+        paths = [huggingface_hub.hf_hub_download(name, file) for file in FILES]
+    # Published files also hold causal masks, and may repeat the tied output layer.
+    extras = (".attn.bias", ".attn.masked_bias", "lm_head.weight")
+    weights = {
+        key.removeprefix("transformer."): jax.numpy.array(array, "float32")
+        for key, array in safetensors.numpy.load_file(paths[1]).items()
+        if not key.endswith(extras)
+    }
+    config = json.loads(pathlib.Path(paths[0]).read_text())
+    return weights, config, tokenizers.Tokenizer.from_file(str(paths[2])).compile()
+
+
+def tokenize(text, tokenizer, length):
+    """Returns shuffled paragraphs: `length + 1` padded tokens, and `length` flags."""
+    text = "\n\n".join(topics.values()) if text is None else text
+    paragraphs = dict.fromkeys(" ".join(p.split()) for p in text.split("\n\n"))
+    encoded = [e.ids[: length + 1] for e in tokenizer.encode_batch(list(paragraphs))]
+    encoded = [ids for ids in encoded if len(ids) > 1]
+    np.random.default_rng(0).shuffle(encoded)
+    tokens = np.zeros((len(encoded), length + 1), np.int32)
+    mask = np.zeros((len(encoded), length), np.float32)
+    for row, ids in enumerate(encoded):
+        tokens[row, : len(ids)], mask[row, : len(ids) - 1] = ids, 1
+    return tokens, mask
+
+
+def loss_fn(weights, batch, num_heads):
+    tokens, mask = batch
+    return jaccum.reduce_loss(gpt2.token_losses(weights, tokens, num_heads), mask)
+
+
+def make_optimizer(learning_rate):
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate))
+
+
+def make_parser():
+    parser = argparse.ArgumentParser(
+        description=__doc__.splitlines()[0],
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    add("--text", type=pathlib.Path, help="UTF-8 paragraphs; else Python's own manual")
+    add("--checkpoint", type=pathlib.Path, help="a folder to save to and resume from")
+    add("--steps", type=int, default=30, help="updates in all")
+    add("--save-every", type=int, default=10, help="updates between checkpoints")
+    add("--batch-size", type=int, default=16, help="paragraphs in an update")
+    add("--microbatch-size", type=int, default=2, help="paragraphs in memory at once")
+    add("--length", type=int, default=128, help="the most tokens in a paragraph")
+    add("--learning-rate", type=float, default=1e-4, help="AdamW's")
+    return parser
+
+
+def main(argv=None):
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if min(args.save_every, args.batch_size, args.microbatch_size, args.length) < 1:
+        parser.error("sizes, --length and --save-every must be at least 1")
+    try:
+        text = args.text and args.text.read_text("utf-8-sig")
+        weights, config, tokenizer = load_model(args.model)
+    except (OSError, ValueError) as error:
+        parser.error(f"{error}\n--text is a UTF-8 file, and --model holds {FILES}.")
+    if args.length > config["n_positions"]:
+        parser.error(f"--length can be at most {config['n_positions']} for this model")
+    tokens, mask = tokenize(text, tokenizer, args.length)
+    if len(tokens) < 2:
+        parser.error("--text needs two paragraphs or more, with blank lines between")
+    held_out = min(args.batch_size, max(1, len(tokens) // 10))
+
+    loss = functools.partial(loss_fn, num_heads=config["n_head"])
+    grad_fn = jaccum.value_and_grad(loss, microbatch_size=args.microbatch_size)
+    tx = make_optimizer(args.learning_rate)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def train_step(run, batch):
+        loss, grads = grad_fn(run["weights"], batch)
+        updates, state = tx.update(grads, run["optimizer"], run["weights"])
+        weights = optax.apply_updates(run["weights"], updates)
+        return {"weights": weights, "optimizer": state}, loss
+
+    @jax.jit
+    def evaluate(weights):
+        # The compiler drops the unused gradient, which leaves a microbatched loss.
+        return grad_fn(weights, (tokens[:held_out], mask[:held_out]))[0]
+
+    run, first = {"weights": weights, "optimizer": tx.init(weights)}, 0
+    with contextlib.ExitStack() as stack:
+        if args.checkpoint:
+            options = ocp.CheckpointManagerOptions(max_to_keep=1)
+            manager = ocp.CheckpointManager(args.checkpoint.resolve(), options=options)
+            stack.enter_context(manager)
+            if first := manager.latest_step() or 0:
+                run = manager.restore(first, args=ocp.args.StandardRestore(run))
+                print(f"Resuming from step {first}.")
+        before = float(evaluate(run["weights"]))
+        bar = trange(first, args.steps, initial=first, total=args.steps)
+        for step in bar:
+            # The rows follow from the step alone, so a resumed run sees the same ones.
+            rows = step * args.batch_size + np.arange(args.batch_size)
+            rows = held_out + rows % (len(tokens) - held_out)
+            run, value = train_step(run, (tokens[rows], mask[rows]))
+            bar.set_postfix(loss=float(value), tokens=int(value.weight))
+            done = step + 1
+            if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
+                manager.save(done, args=ocp.args.StandardSave(run))
+                manager.wait_until_finished()  # The next step donates these arrays.
+    after = float(evaluate(run["weights"]))
+    print(f"Held-out loss: {before:.3f} before, {after:.3f} after.")
+    return run["weights"], before, after
+
+
+if __name__ == "__main__":
+    main()
