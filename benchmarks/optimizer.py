@@ -1,0 +1,130 @@
+"""`accumulate` beside `optax.MultiSteps`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaccum
+from benchmarks import harness, transformer
+from benchmarks.compiles import compilations
+from benchmarks.harness import Step, mib, ms, race, table, times, update_step
+
+EVERY = 8
+ADAMW = optax.adamw(1e-3)
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), ADAMW)
+SHAPES = [(1024, 1024)] * 16
+
+
+def windows(inner, params, argument, *, make_step=update_step, should_skip=None):
+    """One window with jaccum, and one with `MultiSteps`."""
+    ours = jaccum.accumulate(inner, EVERY, should_skip=should_skip)
+    peer = optax.MultiSteps(inner, EVERY, should_skip_update_fn=should_skip)
+    return [
+        Step(make_step(tx), (params, tx.init(params)), argument, calls=EVERY)
+        for tx in (ours, peer)
+    ]
+
+
+def compare(name, steps):
+    ours, peer = race(steps)
+    temporaries = (mib(step.temporaries) for step in steps)
+    return name, ms(ours), ms(peer), times(peer / ours), *temporaries
+
+
+def train_step(tx):
+    def step(carry, tokens):
+        return update_step(tx)(carry, jax.grad(transformer.loss)(carry[0], tokens))
+
+    return step
+
+
+def workloads():
+    for name, inner, dtype, skip in [
+        ("AdamW", ADAMW, jnp.float32, None),
+        ("Clipped AdamW", CLIPPED, jnp.float32, None),
+        ("AdamW, `skip_not_finite`", ADAMW, jnp.float32, optax.skip_not_finite),
+        ("Lion", optax.lion(1e-4), jnp.float32, None),
+        ("AdamW, bfloat16", ADAMW, jnp.bfloat16, None),
+    ]:
+        params, grads = (harness.normal(SHAPES, dtype, seed) for seed in (0, 1))
+        yield compare(name, windows(inner, params, grads, should_skip=skip))
+    for rows in (1, 8):
+        weights, tokens = transformer.weights(), transformer.tokens(rows)
+        steps = windows(CLIPPED, weights, tokens, make_step=train_step)
+        yield compare(f"Transformer step, {rows * transformer.LENGTH} tokens", steps)
+
+
+def beside_two_programs():
+    params, grads = (harness.normal(SHAPES, seed=seed) for seed in (0, 1))
+    add = jax.jit(optax.tree.add, donate_argnums=0)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(carry, total):
+        carry = update_step(ADAMW)(carry, optax.tree.scale(1 / EVERY, total))
+        return carry, optax.tree.zeros_like(total)
+
+    ours, _ = windows(ADAMW, params, grads)
+    held = [(params, ADAMW.init(params)), optax.tree.zeros_like(params)]
+
+    def by_hand():
+        for _ in range(EVERY):
+            held[1] = add(held[1], grads)
+        held[:] = update(*held)
+        return held
+
+    mine, theirs = race([ours, by_hand], rounds=21)
+    yield "AdamW", ms(mine), ms(theirs), times(mine / theirs)
+
+
+def outside_jit():
+    params = harness.normal([(256, 256)] * 16)
+    runs, counts = [], []
+    for tx in (jaccum.accumulate(ADAMW, EVERY), optax.MultiSteps(ADAMW, EVERY)):
+
+        def window(tx=tx):
+            state = tx.init(params)
+            for _ in range(EVERY):
+                _, state = tx.update(params, state, params)
+            return state
+
+        window()
+        with compilations() as seen:
+            window()
+        runs.append(window)
+        counts.append(len(seen))
+    yield "Compilations in the second window", *counts
+    yield "A window, 1M parameters", *map(ms, race(runs, rounds=1))
+
+
+def growth():
+    for name, small, large in [
+        ("4M to 40M parameters", [(256, 1024)] * 16, [(2560, 1024)] * 16),
+        ("100 to 1,000 leaves", [(64, 64)] * 100, [(64, 64)] * 1000),
+    ]:
+        trees = [harness.normal(shapes) for shapes in (small, large)]
+        steps = [step for tree in trees for step in windows(ADAMW, tree, tree)]
+        for what, seconds in [
+            ("run", race(steps, rounds=5)),
+            ("compile", [step.compile_seconds for step in steps]),
+        ]:
+            cells = [
+                f"{ms(a)} to {ms(b)} ({times(b / a)})"
+                for a, b in (seconds[::2], seconds[1::2])
+            ]
+            yield f"{name}: {what}", *cells
+
+
+def main():
+    harness.print_machine()
+    pair = ["jaccum", "`MultiSteps`"]
+    sizes = ["Temporaries: jaccum", "`MultiSteps`"]
+    table(["A window of 8 calls", *pair, "Speed-up", *sizes], workloads())
+    table(["Against two programs", "jaccum", "By hand", "Time"], beside_two_programs())
+    table(["Outside `jit`", *pair], outside_jit())
+    table(["10x the size", *pair], growth())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""`accumulate(axis_name=)` beside `MultiSteps` with a `pmean` on every call."""
+
+import sys
+
+import jax
+import optax
+from jax.sharding import Mesh, NamedSharding
+
+import jaccum
+import jaccum.testing
+from benchmarks import harness, hlo, processes
+from benchmarks.harness import Step, mib, ms, race, table, times, update_step
+
+EVERY = 8
+ADAMW = optax.adamw(1e-3)
+
+
+def window(tx, mesh, check_vma, before=lambda grads: grads):
+    def replica(carry, grads):
+        carry, grads = jax.tree.map(lambda x: x[0], (carry, grads))
+        return jax.tree.map(lambda x: x[None], update_step(tx)(carry, before(grads)))
+
+    def make():
+        params = harness.normal([(1024, 1024)] * 4)
+        return jaccum.split_replicas(((params, tx.init(params)), params), mesh.size)
+
+    spec = jax.P("data")
+    carry, grads = jax.jit(make, out_shardings=NamedSharding(mesh, spec))()
+    step = jax.shard_map(
+        replica, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma
+    )
+    return Step(step, carry, grads, calls=EVERY)
+
+
+def exchanged(step):
+    """The bytes that one window's collectives produce on each device."""
+    found = hlo.collectives(step.compiled)
+    return sum(c.nbytes * (1 if c.in_branch else EVERY) for c in found)
+
+
+def compare(name, check_vma=True):
+    mesh = Mesh(jax.devices(), ("data",))
+
+    def pmean(grads):
+        # `MultiSteps`' own conditional needs varying values on both sides.
+        return jax.lax.pcast(jax.lax.pmean(grads, "data"), "data", to="varying")
+
+    ours = window(jaccum.accumulate(ADAMW, EVERY, axis_name="data"), mesh, check_vma)
+    peer = window(optax.MultiSteps(ADAMW, EVERY), mesh, check_vma, pmean)
+    mine, theirs = race([ours, peer], rounds=5)
+    sizes = [exchanged(ours), exchanged(peer), ours.temporaries, peer.temporaries]
+    return [name, ms(mine), ms(theirs), times(theirs / mine), *map(mib, sizes)]
+
+
+def rows():
+    for check_vma in (True, False):
+        name = f"{jax.device_count()} devices, checks {'on' if check_vma else 'off'}"
+        yield compare(name, check_vma)
+    output, _ = processes.launch("benchmarks.replicas", timeout=600)
+    yield output.splitlines()[-1].split("\t")
+
+
+def main():
+    if sys.argv[1:]:
+        processes.join(*sys.argv[1:], devices=1)
+        row = compare("2 CPU processes")
+        jax.distributed.shutdown()
+        print(*row, sep="\t")
+        return
+    jaccum.testing.set_virtual_cpus_to_at_least(4)
+    harness.print_machine()
+    peer = "`MultiSteps`"
+    header = ["A window of 8 calls", "jaccum", peer, "Speed-up"]
+    table([*header, "Exchanged: jaccum", peer, "Temporaries: jaccum", peer], rows())
+
+
+if __name__ == "__main__":
+    main()
