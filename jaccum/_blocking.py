@@ -104,7 +104,7 @@ class ConditionalAccumulator:
     @property
     def state(self) -> AccumulatorState:
         """A copy of the state, which stays valid. It can be read after `close`."""
-        with self._lock:
+        with self._lock, self._own_mesh():
             return jax.block_until_ready(jax.tree.map(jnp.copy, self._state))
 
     def apply_grad(
@@ -134,7 +134,7 @@ class ConditionalAccumulator:
             x if _checks.on_host(x) else np.asarray(x) for x in offered[1:3]
         )
         grads = _sums.map_sums(self._fetch, self._template.sum, offered.grads)
-        with self._lock:
+        with self._lock, self._own_mesh():
             self._check_open()
             if not _accumulator.accepts(self._step, local_step, weight):
                 return False
@@ -173,7 +173,7 @@ class ConditionalAccumulator:
                 )
             timeout = min(float(timeout), threading.TIMEOUT_MAX)
         try:
-            with self._lock:
+            with self._lock, self._own_mesh():
                 self._check_open()
                 self._takers.append(taker)
                 self._serve()
@@ -200,7 +200,7 @@ class ConditionalAccumulator:
 
     def set_global_step(self, step: ArrayLike) -> None:
         """Sets the global step, as `jaccum.set_global_step` does."""
-        with self._lock:
+        with self._lock, self._own_mesh():
             self._check_open()
             self._store(_accumulator.set_global_step(self._state, jax.device_get(step)))
 
@@ -216,6 +216,10 @@ class ConditionalAccumulator:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _own_mesh(self) -> Any:
+        """Sets aside the calling thread's mesh, which may be on other devices."""
+        return jax.set_mesh(getattr(self._home, "mesh", None))
 
     def _placement(self, x: jax.Array) -> Any:
         """Keeps a dense sum's sharding, and puts all else on the same devices."""
@@ -237,7 +241,7 @@ class ConditionalAccumulator:
 
     def _withdraw(self, taker: _Taker) -> None:
         """Forgets a taker that has stopped waiting, and returns what it was served."""
-        with self._lock:
+        with self._lock, self._own_mesh():
             if taker in self._takers:
                 self._takers.remove(taker)
             if taker.window is not None:

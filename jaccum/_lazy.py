@@ -92,7 +92,7 @@ def _update_rows(
 
     # For each leaf of the state and the parameters: the table whose rows it follows.
     held, held_structure = jax.tree.flatten((state, params))
-    owners = _state_owners(inner, grads, params, by_name, state)
+    owners = _state_owners(inner, grads, by_name, state)
     owners += [by_name.get(name) for name in _checks.leaf_names("grads", params)]
     followers = {i: table for i, table in enumerate(owners) if table is not None}
     for i, table in followers.items():
@@ -130,14 +130,13 @@ def _replace(leaves: list[Any], changes: dict[int, Any]) -> list[Any]:
 
 
 def _state_owners(
-    inner: Any, grads: Any, params: Any, tables: dict[str, IndexedSlices], state: Any
+    inner: Any, grads: Any, tables: dict[str, IndexedSlices], state: Any
 ) -> list[IndexedSlices | None]:
     """Finds the state's leaves that follow each table, by making the tables longer.
 
     Matching by shape would confuse a table with a dense leaf of the same shape.
     """
     growth = {name: extra for extra, name in enumerate(tables, start=1)}
-    model = grads if params is None else params
 
     def state_shapes(growth: dict[str, int]) -> list[tuple[int, ...]]:
         def stand_in(path: Any, x: Any) -> Any:
@@ -149,7 +148,7 @@ def _state_owners(
 
         def init() -> Any:
             return inner.init(
-                jax.tree.map_with_path(stand_in, model, is_leaf=is_sparse)
+                jax.tree.map_with_path(stand_in, grads, is_leaf=is_sparse)
             )
 
         return [x.shape for x in jax.tree.leaves(jax.eval_shape(init))]
@@ -157,8 +156,8 @@ def _state_owners(
     shapes, grown = state_shapes(dict.fromkeys(growth, 0)), state_shapes(growth)
     if len(shapes) != len(jax.tree.leaves(state)):
         raise ValueError(
-            "The state given to `lazy` does not match the gradients. Pass `params` to "
-            "`update`, and the state that `init` made from them."
+            "The state given to `lazy` does not match the gradients. Pass the state "
+            "that `init` made from a tree with the gradients' leaves."
         )
     owners = []
     by_growth = {growth[name]: table for name, table in tables.items()}

@@ -267,7 +267,9 @@ def _spare_integers(updates: Any, grads: Any, params: Any) -> Any:
     integers = {
         path: jnp.zeros_like(x)
         for path, x in jax.tree.leaves_with_path(params)
-        if path not in given and _checks.is_array(x) and x.dtype.kind in "biu"
+        if path not in given
+        and _checks.is_numeric(x)
+        and not jnp.issubdtype(slices.dtype_of(x), jnp.inexact)
     }
     return jax.tree.map_with_path(integers.get, updates) if integers else updates
 

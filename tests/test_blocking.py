@@ -162,6 +162,16 @@ def test_gradients_come_from_anywhere(home):
     assert result.devices() == jnp.asarray(params).devices()
 
 
+def test_a_threads_own_mesh_does_not_matter():
+    params = jnp.zeros(4)
+    with jax.set_mesh(support.make_mesh(True, data=4)):
+        acc = jaccum.ConditionalAccumulator(params)
+        acc.set_global_step(2)
+        acc.apply_grad(jax.device_put(np.arange(4.0), jax.P("data")))
+        assert acc.state.count.item() == 1
+        assert acc.take_grad(1, 0).tolist() == [0, 1, 2, 3]
+
+
 def test_a_worker_may_reuse_its_numpy_buffer():
     grad = np.zeros(2**20 + 16, "float32")
     offset = -grad.ctypes.data % 64 // 4  # JAX shares aligned memory without a copy.

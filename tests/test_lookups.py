@@ -110,6 +110,17 @@ def test_flax_nnx():
     )
 
 
+@pytest.mark.parametrize("num_rows", [1, 40])
+def test_nnx_remat_and_a_table_of_one_row(num_rows):
+    graph, params = nnx.split(nnx.Embed(num_rows, 3, rngs=nnx.Rngs(0)))
+
+    def loss(params, ids):
+        model = nnx.merge(graph, params, copy=True)
+        return jnp.mean(nnx.remat(lambda m, i: m(i))(model, ids) * model(ids + 1))
+
+    assert check(loss, params, IDS % 39, True)
+
+
 def test_an_equinox_module_of_booleans_is_a_mask():
     key = jax.random.key(0)
     model = eqx.nn.Sequential(

@@ -145,3 +145,30 @@ def test_fsdp_with_an_axis_name_is_refused():
     mesh = support.make_mesh(True, data=4)
     with pytest.raises(ValueError, match=r"params is sharded over 'data'.*FSDP"):
         compile_on(mesh, P("data"), P("data"), microbatch_size=2, axis_name="data")
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_loss_that_fun_averages_over_replicas_counts_once(check_vma):
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x: jax.lax.pmean(loss(w, x)[0], "data"),
+        microbatch_size=2,
+        axis_name="data",
+    )
+    mapped = jax.shard_map(
+        grad_fn,
+        mesh=support.make_mesh(data=4),
+        in_specs=(P(), P("data")),
+        out_specs=P(),
+        check_vma=check_vma,
+    )
+    assert_close(jax.jit(mapped)(W, X), jax.value_and_grad(lambda w: loss(w, X)[0])(W))
+
+
+def test_the_parameters_mesh_keeps_a_host_batchs_rows_in_place():
+    mesh = support.make_mesh(data=4)
+    shardings = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+    grad_fn = jaccum.value_and_grad(lambda w, x: loss(w, x)[0], microbatch_size=4)
+    lowered = jax.jit(grad_fn, in_shardings=shardings).lower(
+        jax.device_put(W, shardings[0]), X
+    )
+    assert {c.kind for c in hlo.collectives(lowered.compile())} == {"all-reduce"}

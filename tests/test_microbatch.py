@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,22 @@ def test_other_leaves_get_none_and_other_arguments_pass_through():
     grad_fn = jaccum.value_and_grad(loss, microbatch_size=2)
     _, grads = grad_fn(model, np.array([1.0, 2, 2]), 2, scale=jnp.array(2), names=["a"])
     assert grads == {"w": 6, "n": None, "act": None, "rate": None}
+
+
+@pytest.mark.parametrize("config", [types.SimpleNamespace(), type("Config", (), {})()])
+def test_a_mutated_argument_is_read_again(config):
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x, c, n: c.scale * w * x[:n].mean(), microbatch_size=2
+    )
+    for config.scale in (1.0, 2.0):
+        assert grad_fn(ONE, np.ones(4), config, np.int64(2))[1] == config.scale
+
+
+def test_a_state_may_come_back_wider():
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x, s: (w, s + x.sum()), microbatch_size=2, state_argnum=2
+    )
+    assert grad_fn(ONE, np.ones(5), jnp.bfloat16(256))[0][1] == 261
 
 
 def everything(w, rows, key, state):
@@ -267,6 +284,7 @@ X = np.ones(4)
             ValueError,
             r"\['b'\] has 3 rows.*same length",
         ),
+        (mean, {}, (ONE, jaccum.IndexedSlices(X, [0] * 4, (9,))), TypeError, "by rows"),
         (mean, {}, (ONE, X[:0]), ValueError, "empty.*at least one row"),
         (mean, {}, (ONE, {"n": 3}), ValueError, r"\['n'\].*no rows"),
         (

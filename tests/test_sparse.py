@@ -172,6 +172,20 @@ def test_an_optimizer_that_mixes_rows_is_refused(inner):
         train(jaccum.lazy(inner), [gradient([1, 2])])
 
 
+def test_params_may_hold_leaves_that_have_no_gradient():
+    extra = {"act": jax.nn.relu, "key": jax.random.key(0), "n": jnp.arange(2)}
+    nothing = dict.fromkeys(extra)
+    tx = jaccum.accumulate(
+        jaccum.lazy(optax.adagrad(0.1)), 1, max_rows=MAX_ROWS | nothing
+    )
+    updates, _ = tx.update(
+        gradient([1]) | nothing, tx.init(PARAMS | nothing), PARAMS | extra
+    )
+    trained = jaccum.apply_updates(PARAMS | extra, updates)
+    expected = train(optax.adagrad(0.1), jaccum.densify([gradient([1])]))
+    assert_close({name: trained[name] for name in PARAMS}, expected)
+
+
 def big_batch(grads, weights):
     scale = np.array(weights, "float32") / sum(weights)
     values = np.concatenate(

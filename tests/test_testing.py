@@ -5,6 +5,7 @@ import sys
 import unittest
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -35,14 +36,14 @@ def test_accumulate_matches_big_batches(strategy, mode, optimizer):
 
 def check_per_replica_gradients(strategy, mode):
     def step(carry, rows):
-        w, key = carry
-        grad = jax.grad(lambda w: (w * rows).sum())(w)
-        return (w + grad, key), grad
+        w, key, reduce = carry
+        grad = jax.grad(lambda w: reduce(w * rows))(w)
+        return (w + grad, key, reduce), grad
 
     n = strategy.num_replicas
     batches = [np.arange(2.0 * n * size) + size for size in (1, 1, 1, 2)]
-    (total, key), grads = strategy.run(
-        step, lambda: (0.0, jax.random.key(1)), batches, mode=mode
+    (total, key, _), grads = strategy.run(
+        step, lambda: (0.0, jax.random.key(1), jnp.sum), batches, mode=mode
     )
     expected = np.stack([batch.reshape(n, -1).sum(1) for batch in batches], axis=1)
     assert isinstance(grads, np.ndarray)

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
-import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaccum import _checks, _jit, _replicas
@@ -110,10 +108,7 @@ def value_and_grad(
         given = list(args)
         if state_argnum is not None:
             # A Python number in the state changes from one microbatch to the next.
-            given[state_argnum] = jax.tree.map(
-                lambda x: jnp.asarray(x) if isinstance(x, int | float) else x,
-                given[state_argnum],
-            )
+            given[state_argnum] = _jit.numbers_to_arrays(given[state_argnum])
         return compiled(given, kwargs)
 
     return wrapped

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaccum import _checks, _gradients, _jit
+from jaccum import _checks, _gradients, _jit, _replicas
 from jaccum._microbatch import outputs
 from jaccum._microbatch.options import Options
 from jaccum._sparse import lookups, rows, slices
@@ -98,7 +98,9 @@ def differentiate(
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"The loss has dtype {dtype}. Return a real float.")
         aux = outputs.of_aux(aux, options.aux_reduction, output, num_rows)
-        return output.value, ((output, aux), _jit.hide(state))
+        # A loss that `fun` has averaged over replicas still counts once on each.
+        value = _replicas.vary(output.value, _replicas.checked(options.axes))
+        return value, ((output, aux), _jit.hide(state))
 
     if params.tables:
         extra, tables, dense = lookups.value_and_grad(
@@ -132,11 +134,16 @@ def _unpack(options: Options, returned: Any) -> tuple[Any, Any, Any]:
 
 
 def _check_state(old: Any, new: Any) -> None:
-    if jax.tree.structure(old) != jax.tree.structure(new):
+    before, after = (
+        jax.tree.map(lambda x: str(slices.shape_of(x)), s) for s in (old, new)
+    )
+    if jax.tree.structure(old) != jax.tree.structure(new) or (
+        jax.tree.leaves(before) != jax.tree.leaves(after)
+    ):
         raise ValueError(
-            f"`fun` got the state {jax.tree.structure(old)}, but returned "
-            f"{jax.tree.structure(new)}. Return a state of the same structure, second: "
-            "`(loss, state)` or `(loss, state, aux)`."
+            f"`fun` got a state of shapes {before}, but returned {after}. Return one "
+            "of the same structure and shapes, second: `(loss, state)` or "
+            "`(loss, state, aux)`."
         )
 
 

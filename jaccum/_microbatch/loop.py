@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaccum import _accumulator, _checks, _gradients, _jit, _replicas, _sums
-from jaccum._arrays import at_least_float32, vary_like
+from jaccum._arrays import at_least_float32, cast_like, vary_like
 from jaccum._microbatch import gradient, outputs, split
 from jaccum._microbatch.options import Options
 from jaccum._reduction import ReduceOp
@@ -33,7 +33,7 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
         _jit.reveal(_replicas.vary(_jit.hide(args[0]), checked)), options.sparse
     )
     batch = {i: args[i] for i in options.batch_argnums}
-    plan = split.plan(batch, options.microbatch_size)
+    plan = split.plan(batch, options.microbatch_size, split.current_mesh(args))
 
     # Jitted, so that asking for its types does not trace the model again.
     @functools.partial(jax.jit, static_argnums=0)
@@ -79,7 +79,7 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
             _accumulator.init(params.dense, dtype=options.dtype).sum, types.dense
         ),
         outputs.empty(types.outputs),
-        vary_like(state, types.state),
+        cast_like(state, types.state),
     )
     position, stack = lax.scan(
         functools.partial(step, plan.size), (index, carry), length=plan.num_full

@@ -13,18 +13,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaccum import _checks
 from jaccum._arrays import explicit_sharding, replicate, sharded_over
+from jaccum._sparse.slices import is_sparse
 
 
 def count_rows(batch: dict[int, Any]) -> int:
     """Checks the batch arguments, given by position, and returns their length."""
     first: tuple[str, int] | None = None
     for argnum, tree in batch.items():
-        for path, leaf in jax.tree.leaves_with_path(tree):
+        for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
             name = _checks.leaf_name(f"args[{argnum}]", path)
+            if is_sparse(leaf):
+                raise TypeError(
+                    f"{name} is {type(leaf).__name__}, which cannot be split by rows. "
+                    "Pass padded arrays of indices and values, or densify it."
+                )
             if not _checks.is_array(leaf) or not leaf.ndim:
                 raise ValueError(
                     f"{name} is {_checks.describe(leaf)}, which has no rows to split. "
@@ -94,23 +100,24 @@ def _regroup(x: Array, axis: int, count: int, sizes: tuple[int, ...]) -> Array:
     return lax.reshape(x, shape, out_sharding=sharding)
 
 
-def plan(batch: dict[int, Any], microbatch_size: int | None) -> Split:
+def plan(
+    batch: dict[int, Any], microbatch_size: int | None, mesh: AbstractMesh
+) -> Split:
     rows = count_rows(batch)
     limit = min(rows, microbatch_size or rows)
-    fitting = [n for n in _shard_counts(batch) if rows % n == 0 and n <= limit]
+    fitting = [n for n in _shard_counts(batch, mesh) if rows % n == 0 and n <= limit]
     shards = max(fitting, default=1)
     size = limit // shards
     return Split(shards, size, *divmod(rows // shards, size))
 
 
-def _shard_counts(batch: Any) -> set[int]:
+def _shard_counts(batch: Any, mesh: AbstractMesh) -> set[int]:
     """The numbers of shards that the rows may be in.
 
     An Auto axis does not show whether it shards them. A view with more shards than
     there are moves nothing either, so every combination of Auto axes is a candidate.
     """
     leaves = jax.tree.leaves(batch)
-    mesh = current_mesh(leaves)
     known = math.lcm(
         *(math.prod(mesh.shape[axis] for axis in sharded_over(x)[0]) for x in leaves)
     )
@@ -122,7 +129,7 @@ def _shard_counts(batch: Any) -> set[int]:
     }
 
 
-def current_mesh(tree: Any) -> jax.sharding.AbstractMesh:
+def current_mesh(tree: Any) -> AbstractMesh:
     """The mesh from `jax.set_mesh`, or else the one that an array in `tree` is on."""
     context = jax.sharding.get_abstract_mesh()
     arrays = filter(_checks.is_array, jax.tree.leaves(tree))

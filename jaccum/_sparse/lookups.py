@@ -139,11 +139,17 @@ def _use_table(eqn: Any, inputs: list[Any], tap: Any) -> tuple[list[Any], Any]:
 def _remat(
     body: primitives.Program, options: Any, inputs: list[Any], taps: _ByEquation
 ) -> tuple[list[Any], _ByEquation]:
+    tables = {}  # NNX returns a module's state, tables and all.
+
     def run() -> Any:
         outputs, reads = _run(body, inputs, taps)
-        return _no_tables(outputs, "the result of a `checkpoint`"), reads
+        tables.update((i, x) for i, x in enumerate(outputs) if isinstance(x, _Table))
+        return [x.array if isinstance(x, _Table) else x for x in outputs], reads
 
-    return jax.checkpoint(run, **options)()
+    outputs, reads = jax.checkpoint(run, **options)()
+    for i, table in tables.items():
+        outputs[i] = dataclasses.replace(table, array=outputs[i])
+    return outputs, reads
 
 
 def _scan(

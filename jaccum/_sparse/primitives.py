@@ -4,6 +4,7 @@ Their names and parameters are not stable, so nothing else may read them. Only `
 and `lazy` call into this file, and importing it touches none of them.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -170,6 +171,14 @@ def as_lookup(eqn: Any, args: Sequence[Any]) -> Lookup | None:
     shape, params = eqn.invars[0].aval.shape, eqn.params
     if name(eqn) == "gather":
         return _gather(shape, params, outside(args[1]))
+    if name(eqn) == "broadcast_in_dim":  # How Flax reads a table of one row.
+        out, row_rank = eqn.outvars[0].aval.shape, len(shape) - 1
+        split = len(out) - row_rank
+        aligned = tuple(params["broadcast_dimensions"][1:]) == tuple(
+            range(split, len(out))
+        )
+        if shape[0] == 1 and aligned and out[split:] == shape[1:]:
+            return Lookup(jnp.zeros(math.prod(out[:split]), jnp.int32), ())
     if name(eqn) not in ("slice", "dynamic_slice"):
         return None
     length, *row = eqn.outvars[0].aval.shape

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaccum import _checks
+from jaccum import _checks, _jit
 from jaccum.testing import _devices
 
 modes = ("eager", "jit")
@@ -92,13 +92,17 @@ class Strategy:
         mesh = Mesh(np.array(devices), (_AXIS,))
         spec = PartitionSpec() if self._mapping is None else PartitionSpec(_AXIS)
 
+        def hidden_step(carry: Any, batch: Any) -> Any:
+            carry, out = step(_jit.reveal(carry), batch)
+            return _as_carry(carry), out
+
         def advance(carry: Any, stacked: Any) -> Any:
             if self._steps_per_scan:
-                return jax.lax.scan(step, carry, stacked)
-            carry, out = step(carry, _drop_axis(stacked))
+                return jax.lax.scan(hidden_step, carry, stacked)
+            carry, out = hidden_step(carry, _drop_axis(stacked))
             return carry, _add_axis(out)
 
-        start = self._distribute(lambda: jax.tree.map(jnp.asarray, init()), mesh, mode)
+        start = self._distribute(lambda: _as_carry(init()), mesh, mode)
         advance = self._distribute(advance, mesh, mode)
         outputs = []
         with jax.default_device(devices[0]):
@@ -110,7 +114,7 @@ class Strategy:
                 carry, out = advance(carry, self._place(group, mesh))
                 outputs.append(_to_numpy(out))
         joined = jax.tree.map(lambda *steps: np.concatenate(steps, axis=1), *outputs)
-        return _to_numpy(carry), joined
+        return _jit.reveal(_to_numpy(carry)), joined
 
     def _distribute(self, fun: Callable[..., Any], mesh: Mesh, mode: str) -> Any:
         """Maps `fun` over a leading replica axis of its arguments and results."""
@@ -144,6 +148,11 @@ class Strategy:
 
         sharding = NamedSharding(mesh, PartitionSpec(*spec))
         return jax.device_put(jax.tree.map(stack, *group), sharding)
+
+
+def _as_carry(tree: Any) -> Any:
+    """Hides what is not a number, such as an Equinox model's activation function."""
+    return _jit.hide(_jit.numbers_to_arrays(tree))
 
 
 def _add_axis(tree: Any) -> Any:
