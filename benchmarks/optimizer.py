@@ -1,6 +1,7 @@
 """`accumulate` beside `optax.MultiSteps`."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,11 @@ def train_step(tx):
 
 
 def workloads():
+    # These go first, to find the allocator as a new training process does.
+    for rows in (1, 8):
+        weights, tokens = transformer.weights(), transformer.tokens(rows)
+        steps = windows(CLIPPED, weights, tokens, make_step=train_step)
+        yield compare(f"Transformer step, {rows * transformer.LENGTH} tokens", steps)
     for name, inner, dtype, skip in [
         ("AdamW", ADAMW, jnp.float32, None),
         ("Clipped AdamW", CLIPPED, jnp.float32, None),
@@ -50,10 +56,6 @@ def workloads():
     ]:
         params, grads = (harness.normal(SHAPES, dtype, seed) for seed in (0, 1))
         yield compare(name, windows(inner, params, grads, should_skip=skip))
-    for rows in (1, 8):
-        weights, tokens = transformer.weights(), transformer.tokens(rows)
-        steps = windows(CLIPPED, weights, tokens, make_step=train_step)
-        yield compare(f"Transformer step, {rows * transformer.LENGTH} tokens", steps)
 
 
 def beside_two_programs():
@@ -121,6 +123,8 @@ def main():
     pair = ["jaccum", "`MultiSteps`"]
     sizes = ["Temporaries: jaccum", "`MultiSteps`"]
     table(["A window of 8 calls", *pair, "Speed-up", *sizes], workloads())
+    if sys.argv[1:] == ["--first-table"]:
+        return
     table(["Against two programs", "jaccum", "By hand", "Time"], beside_two_programs())
     table(["Outside `jit`", *pair], outside_jit())
     table(["10x the size", *pair], growth())

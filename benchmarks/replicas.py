@@ -15,13 +15,13 @@ EVERY = 8
 ADAMW = optax.adamw(1e-3)
 
 
-def window(tx, mesh, check_vma, before=lambda grads: grads):
+def window(tx, mesh, check_vma, millions, before=lambda grads: grads):
     def replica(carry, grads):
         carry, grads = jax.tree.map(lambda x: x[0], (carry, grads))
         return jax.tree.map(lambda x: x[None], update_step(tx)(carry, before(grads)))
 
     def make():
-        params = harness.normal([(1024, 1024)] * 4)
+        params = harness.normal([(1024, 1024)] * millions)
         return jaccum.split_replicas(((params, tx.init(params)), params), mesh.size)
 
     spec = jax.P("data")
@@ -38,24 +38,32 @@ def exchanged(step):
     return sum(c.nbytes * (1 if c.in_branch else EVERY) for c in found)
 
 
-def compare(name, check_vma=True):
+def compare(name, millions, check_vma=True):
     mesh = Mesh(jax.devices(), ("data",))
 
     def pmean(grads):
         # `MultiSteps`' own conditional needs varying values on both sides.
         return jax.lax.pcast(jax.lax.pmean(grads, "data"), "data", to="varying")
 
-    ours = window(jaccum.accumulate(ADAMW, EVERY, axis_name="data"), mesh, check_vma)
-    peer = window(optax.MultiSteps(ADAMW, EVERY), mesh, check_vma, pmean)
-    mine, theirs = race([ours, peer], rounds=5)
+    ours = window(
+        jaccum.accumulate(ADAMW, EVERY, axis_name="data"), mesh, check_vma, millions
+    )
+    peer = window(optax.MultiSteps(ADAMW, EVERY), mesh, check_vma, millions, pmean)
+    mine, theirs = race([ours, peer], rounds=9)
     sizes = [exchanged(ours), exchanged(peer), ours.temporaries, peer.temporaries]
-    return [name, ms(mine), ms(theirs), times(theirs / mine), *map(mib, sizes)]
+    return [
+        f"{name}, {millions}M",
+        ms(mine),
+        ms(theirs),
+        times(theirs / mine),
+        *map(mib, sizes),
+    ]
 
 
 def rows():
-    for check_vma in (True, False):
+    for millions, check_vma in [(16, True), (4, True), (4, False)]:
         name = f"{jax.device_count()} devices, checks {'on' if check_vma else 'off'}"
-        yield compare(name, check_vma)
+        yield compare(name, millions, check_vma)
     output, _ = processes.launch("benchmarks.replicas", timeout=600)
     yield output.splitlines()[-1].split("\t")
 
@@ -63,7 +71,7 @@ def rows():
 def main():
     if sys.argv[1:]:
         processes.join(*sys.argv[1:], devices=1)
-        row = compare("2 CPU processes")
+        row = compare("2 CPU processes", 4)
         jax.distributed.shutdown()
         print(*row, sep="\t")
         return

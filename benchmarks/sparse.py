@@ -48,7 +48,7 @@ def compare(name, inner, across_calls):
     ours, dense = (
         make(inner, ROWS, sparse=s, across_calls=across_calls) for s in (True, False)
     )
-    mine, theirs = race([ours, dense], rounds=5)
+    mine, theirs = race([ours, dense], rounds=5 if across_calls else 21)
     del dense
     large = make(inner, 10 * ROWS, sparse=True, across_calls=across_calls)
     again, larger = race([ours, large], rounds=41)

@@ -18,7 +18,9 @@ def assign_slots(indices: Array, size: int, num_rows: int) -> tuple[Array, Array
         The lowest `size` distinct rows, sorted and padded, and the position of each
         index among all distinct rows. Padding gets the position -1.
     """
-    ordered, order = lax.sort_key_val(indices, jnp.arange(indices.size, dtype="int32"))
+    ordered, order = lax.sort_key_val(
+        indices, jnp.arange(indices.size, dtype="int32"), is_stable=False
+    )
     is_new = ordered != jnp.concatenate([jnp.full(1, -1, "int32"), ordered])[:-1]
     rank = jnp.cumsum(is_new, dtype="int32") - 1
     distinct = jnp.full(size, num_rows, "int32").at[rank].set(ordered, mode="drop")
