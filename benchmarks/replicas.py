@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 import jaccum
 import jaccum.testing
 from benchmarks import harness, hlo, processes
-from benchmarks.harness import Step, mib, ms, race, table, times, update_step
+from benchmarks.harness import Step, mib, ms, race, table, times
 
 EVERY = 8
 ADAMW = optax.adamw(1e-3)
@@ -17,8 +17,10 @@ ADAMW = optax.adamw(1e-3)
 
 def window(tx, mesh, check_vma, millions, before=lambda grads: grads):
     def replica(carry, grads):
-        carry, grads = jax.tree.map(lambda x: x[0], (carry, grads))
-        return jax.tree.map(lambda x: x[None], update_step(tx)(carry, before(grads)))
+        (params, state), grads = jax.tree.map(lambda x: x[0], (carry, grads))
+        result = tx.update(before(grads), state, params)
+        updates, state = jax.tree.map(lambda x: x[None], result)
+        return optax.apply_updates(carry[0], updates), state
 
     def make():
         params = harness.normal([(1024, 1024)] * millions)

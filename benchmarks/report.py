@@ -69,7 +69,7 @@ def plot():
         )
         axes.bar_label(bars, [f"{x:g}x" for x in rows.values()], padding=6)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.6, 1000), xlabel="speed-up over the peer")
+    axes.set(xscale="log", xlim=(0.4, 1000), xlabel="speed-up over the peer")
     axes.invert_yaxis()
     axes.legend(loc="center right", fontsize="small")
     plt.savefig(PAGE.with_suffix(".png"), dpi=100)
