@@ -67,7 +67,8 @@ def beside_two_programs():
         carry = update_step(ADAMW)(carry, optax.tree.scale(1 / EVERY, total))
         return carry, optax.tree.zeros_like(total)
 
-    ours, _ = windows(ADAMW, params, grads)
+    tx = jaccum.accumulate(ADAMW, EVERY)
+    ours = Step(update_step(tx), (params, tx.init(params)), grads, calls=EVERY)
     held = [(params, ADAMW.init(params)), optax.tree.zeros_like(params)]
 
     def by_hand():

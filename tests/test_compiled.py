@@ -9,6 +9,7 @@ import pytest
 
 import jaccum
 from benchmarks import hlo
+from benchmarks.harness import update_step
 from tests import support
 
 pytestmark = pytest.mark.skipif(
@@ -17,18 +18,10 @@ pytestmark = pytest.mark.skipif(
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
 
-def step_of(tx):
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return step
-
-
 def compile_step(tx, dtype=jnp.float32):
     params = [jax.ShapeDtypeStruct((256, 256), dtype)] * 8
-    step = jax.jit(step_of(tx), donate_argnums=(0, 1))
-    return step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    step = jax.jit(update_step(tx), donate_argnums=0)
+    return step.lower((params, jax.eval_shape(tx.init, params)), params).compile()
 
 
 @pytest.mark.parametrize(
