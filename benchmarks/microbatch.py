@@ -37,7 +37,7 @@ def peer(loss, size):
 
 
 def step_of(grad_fn, params, batch):
-    """Writes each result over the last, so that allocating it is not what is timed."""
+    """`jit` drops the unused carry, so every contestant allocates its result anew."""
     return Step(lambda _, *args: grad_fn(*args), (jnp.zeros(()), params), params, batch)
 
 
