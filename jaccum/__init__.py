@@ -1,6 +1,8 @@
 """Gradient accumulation for JAX: an accumulated update equals one big batch's."""
 
-from jaccum._accumulator import (
+from jaccum import _pickles
+from jaccum._blocking import AccumulatorClosedError, ConditionalAccumulator
+from jaccum._core.accumulator import (
     AccumulatorState,
     apply,
     init,
@@ -8,15 +10,14 @@ from jaccum._accumulator import (
     set_global_step,
     take,
 )
-from jaccum._blocking import AccumulatorClosedError, ConditionalAccumulator
-from jaccum._layout import merge_replicas, split_replicas
-from jaccum._lazy import apply_updates, lazy
-from jaccum._loss import Loss, get_loss_reduction, reduce_loss, replica_loss
+from jaccum._core.loss import Loss, get_loss_reduction, reduce_loss, replica_loss
+from jaccum._core.rules import ReduceOp
 from jaccum._microbatch.api import value_and_grad
-from jaccum._optimizer import accumulate
-from jaccum._reduction import ReduceOp
-from jaccum._sparse.slices import IndexedSlices, densify
-from jaccum._window import WindowState, from_multi_steps, has_updated
+from jaccum._optimizer.api import accumulate
+from jaccum._optimizer.lazy import apply_updates, lazy
+from jaccum._optimizer.replicas import merge_replicas, split_replicas
+from jaccum._optimizer.state import WindowState, from_multi_steps, has_updated
+from jaccum._rows.slices import IndexedSlices, densify
 
 __all__ = [
     "AccumulatorClosedError",
@@ -44,3 +45,5 @@ __all__ = [
     "take",
     "value_and_grad",
 ]
+
+_pickles.register()

@@ -11,14 +11,16 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaccum import _accumulator, _checks, _sums
-from jaccum._accumulator import AccumulatorState, Offer
-from jaccum._arrays import promote
-from jaccum._reduction import ReduceOp
-from jaccum._sparse.buffer import is_buffer
+from jaccum._base import checks
+from jaccum._base.arrays import promote
+from jaccum._core import accumulator
+from jaccum._core import sums as _sums
+from jaccum._core.accumulator import AccumulatorState, Offer
+from jaccum._core.rules import ReduceOp
+from jaccum._rows.buffer import is_buffer
 
 # The state is private, so each gradient can be added in place.
-_add_in_place = jax.jit(_accumulator.add, donate_argnums=0)
+_add_in_place = jax.jit(accumulator.add, donate_argnums=0)
 
 
 class AccumulatorClosedError(RuntimeError):
@@ -65,8 +67,8 @@ class ConditionalAccumulator:
         per_row: bool = False,
         name: str = "accumulator",
     ) -> None:
-        state = _accumulator.init(params, dtype=dtype, max_rows=max_rows)
-        _accumulator.check_per_row(per_row, _accumulator.has_buffers(state))
+        state = accumulator.init(params, dtype=dtype, max_rows=max_rows)
+        accumulator.check_per_row(per_row, accumulator.has_buffers(state))
         self._name = name
         self._reduction = ReduceOp(reduction)
         self._per_row = per_row
@@ -128,19 +130,19 @@ class ConditionalAccumulator:
         Raises:
             AccumulatorClosedError: After `close`.
         """
-        offered = _accumulator.offer(self._template, grads, local_step, weight)
+        offered = accumulator.offer(self._template, grads, local_step, weight)
         # Deciding on the host means that no call waits for the device's answer.
         local_step, weight = (
-            x if _checks.on_host(x) else np.asarray(x) for x in offered[1:3]
+            x if checks.on_host(x) else np.asarray(x) for x in offered[1:3]
         )
         grads = _sums.map_sums(self._fetch, self._template.sum, offered.grads)
         with self._lock, self._own_mesh():
             self._check_open()
-            if not _accumulator.accepts(self._step, local_step, weight):
+            if not accumulator.accepts(self._step, local_step, weight):
                 return False
             self._state = _add_in_place(self._state, Offer(grads, weight=weight))
             self._count += 1
-            if any(map(_checks.on_host, jax.tree.leaves(grads))):
+            if any(map(checks.on_host, jax.tree.leaves(grads))):
                 # JAX may read NumPy's memory in place, and the caller may reuse it.
                 self._state.count.block_until_ready()
             self._serve()
@@ -163,9 +165,9 @@ class ConditionalAccumulator:
             TimeoutError: If the time runs out first.
             AccumulatorClosedError: If the accumulator is closed first.
         """
-        taker = _Taker(int(_checks.count("num_required", jax.device_get(num_required))))
+        taker = _Taker(int(checks.count("num_required", jax.device_get(num_required))))
         if timeout is not None:
-            _checks.scalar("timeout", timeout, "seconds", jnp.integer, jnp.floating)
+            checks.scalar("timeout", timeout, "seconds", jnp.integer, jnp.floating)
             if not timeout >= 0:
                 raise ValueError(
                     f"`timeout` is {timeout}. Pass seconds that are not negative, or "
@@ -202,7 +204,7 @@ class ConditionalAccumulator:
         """Sets the global step, as `jaccum.set_global_step` does."""
         with self._lock, self._own_mesh():
             self._check_open()
-            self._store(_accumulator.set_global_step(self._state, jax.device_get(step)))
+            self._store(accumulator.set_global_step(self._state, jax.device_get(step)))
 
     def close(self) -> None:
         """Wakes every taker with `AccumulatorClosedError`, and refuses further work."""
@@ -233,7 +235,7 @@ class ConditionalAccumulator:
         return jax.tree.map(
             lambda x: (
                 x
-                if _checks.on_host(x) or x.sharding == target
+                if checks.on_host(x) or x.sharding == target
                 else jax.device_put(x, target)
             ),
             value,
@@ -245,7 +247,7 @@ class ConditionalAccumulator:
             if taker in self._takers:
                 self._takers.remove(taker)
             if taker.window is not None:
-                self._store(_accumulator.combine(self._state, taker.window))
+                self._store(accumulator.combine(self._state, taker.window))
             self._serve()
 
     # The caller of the methods below holds the lock.
@@ -263,7 +265,7 @@ class ConditionalAccumulator:
         # A take empties the accumulator, so at most one taker can be served.
         if self._takers and self._count >= self._takers[0].num_required:
             taker, window = self._takers[0], self._state
-            grads, _, state = _accumulator.take(
+            grads, _, state = accumulator.take(
                 window, reduction=self._reduction, per_row=self._per_row
             )
             self._store(state)

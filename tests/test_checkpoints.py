@@ -5,6 +5,8 @@ The files in `checkpoints/` are never rewritten. A new format gets a new folder,
 """
 
 import pathlib
+import pickle
+import subprocess
 import sys
 
 import chex
@@ -61,8 +63,19 @@ def used():
     }
 
 
+def others():
+    """What else holds our classes, and may stand beside the states in a pickle."""
+    return {
+        "loss": jaccum.reduce_loss(jnp.array([1.0, 3.0]), reduction="sum"),
+        "rows": gradient(3, 2.0)["table"],
+        "reduction": jaccum.ReduceOp.MEAN,
+        "error": jaccum.AccumulatorClosedError("closed"),
+    }
+
+
 def save(folder):
     states = used()
+    (folder / "states.pickle").write_bytes(pickle.dumps(states | others()))
     (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(states))
     eqx.tree_serialise_leaves(folder / "equinox.eqx", states)
     with ocp.StandardCheckpointer() as saver:
@@ -70,6 +83,10 @@ def save(folder):
 
 
 def load(folder, library):
+    if library == "pickle":
+        stored = pickle.loads((folder / "states.pickle").read_bytes())
+        assert repr({name: stored.pop(name) for name in others()}) == repr(others())
+        return stored
     if library == "flax":
         stored = (folder / "flax.msgpack").read_bytes()
         return flax.serialization.from_bytes(fresh(), stored)
@@ -82,7 +99,7 @@ def load(folder, library):
 STORED = sorted((pathlib.Path(__file__).parent / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("library", ["flax", "equinox", "orbax"])
+@pytest.mark.parametrize("library", ["flax", "equinox", "orbax", "pickle"])
 @pytest.mark.parametrize(
     "folder", [*STORED, None], ids=lambda f: f.name if f else "new"
 )
@@ -100,6 +117,21 @@ def test_a_checkpoint_opens_whole_and_continues(folder, library, tmp_path):
     updates, window = TX.update(gradient(1, 4.0), states["window"], weight=2, value=1.0)
     assert jaccum.densify(updates)["table"][:, 0].tolist() == [0, -4, 0, 0, -4]
     assert window.value == 3
+
+
+def test_an_old_pickle_opens_before_jaccum_is_imported():
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['loss'].value)"
+    stored = (STORED[0] / "states.pickle").read_bytes()
+    command = [sys.executable, "-c", program]
+    assert float(subprocess.check_output(command, input=stored, timeout=120)) == 4
+
+
+def test_a_new_pickle_names_no_private_module():
+    two_terms = others()["loss"] + jaccum.Loss(1.0, 2)
+    stored = pickle.dumps((used(), others(), two_terms))
+    assert b"jaccum" in stored
+    assert b"jaccum." not in stored
+    assert pickle.loads(stored)[2].value == 5
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def test_replica_loss_leaves_sums_and_scalars_unscaled():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: x + x, TypeError, "before `reduce_loss`.*whole-batch total"),
+        (lambda x: (x + x).weight, ValueError, "2 terms.*one call"),
         (lambda x: x * np.ones(2), TypeError, "scalars only"),
         (lambda x: jaccum.Loss(1.0, 1, "sum") + 1, TypeError, "once per microbatch"),
         (lambda x: jaccum.reduce_loss(LOSSES, np.ones(3)), ValueError, "leading axes"),

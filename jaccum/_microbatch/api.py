@@ -6,11 +6,11 @@ from typing import Any, ParamSpec
 
 from jax.typing import DTypeLike
 
-from jaccum import _checks, _jit, _replicas
+from jaccum._base import checks, jit, mapped
+from jaccum._base.mapped import AxisName
+from jaccum._core.rules import ReduceOp
 from jaccum._microbatch import mesh, outputs
 from jaccum._microbatch.options import Options
-from jaccum._reduction import ReduceOp
-from jaccum._replicas import AxisName
 
 _P = ParamSpec("_P")
 
@@ -75,7 +75,7 @@ def value_and_grad(
         (6.0, 3.0)
     """
     if microbatch_size is not None:
-        microbatch_size = _checks.size("microbatch_size", microbatch_size)
+        microbatch_size = checks.size("microbatch_size", microbatch_size)
     outputs.check_rules(aux_reduction, has_aux)
     options = Options(
         fun,
@@ -87,15 +87,15 @@ def value_and_grad(
         ReduceOp(reduction),
         aux_reduction,
         transform,
-        _checks.sum_dtype(dtype),
-        _replicas.as_axes(axis_name),
+        checks.float_dtypes("dtype", dtype),
+        mapped.as_axes(axis_name),
         sparse,
     )
 
     def microbatched(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         return mesh.run(options, args, kwargs)
 
-    compiled = _jit.jit(microbatched)
+    compiled = jit.Jitted(microbatched)
 
     @functools.wraps(fun, updated=())
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> tuple[Any, Any]:
@@ -108,7 +108,7 @@ def value_and_grad(
         given = list(args)
         if state_argnum is not None:
             # A Python number in the state changes from one microbatch to the next.
-            given[state_argnum] = _jit.numbers_to_arrays(given[state_argnum])
+            given[state_argnum] = jit.numbers_to_arrays(given[state_argnum])
         return compiled(given, kwargs)
 
     return wrapped

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaccum import _checks, _gradients, _jit, _replicas
+from jaccum._base import checks, jit, mapped
+from jaccum._core import align
 from jaccum._microbatch import outputs
 from jaccum._microbatch.options import Options
-from jaccum._sparse import lookups, rows, slices
-from jaccum._sparse.slices import IndexedSlices
+from jaccum._programs import lookups
+from jaccum._rows import merging, slices
+from jaccum._rows.slices import IndexedSlices
 
 
 class Params:
@@ -25,7 +27,7 @@ class Params:
         for (name, leaf), masked in zip(
             self._leaves.items(), _mask(sparse, tree), strict=True
         ):
-            if not _checks.is_inexact_array(leaf):
+            if not checks.is_inexact_array(leaf):
                 continue
             if masked and not leaf.ndim:
                 raise ValueError(
@@ -54,7 +56,7 @@ class Params:
 
 def _names(tree: Any) -> list[str]:
     """Leaf names, made distinct: a custom node may print two keys alike."""
-    names = _checks.leaf_names("params", tree)
+    names = checks.leaf_names("params", tree)
     distinct = len(set(names)) == len(names)
     return names if distinct else [f"{name} (leaf {i})" for i, name in enumerate(names)]
 
@@ -69,11 +71,11 @@ def _mask(sparse: Any, tree: Any) -> list[Any]:
     for path, entry in jax.tree.leaves_with_path(sparse):
         if not is_flag(entry):
             raise TypeError(
-                f"{_checks.leaf_name('sparse', path)} is {_checks.describe(entry)}. "
+                f"{checks.leaf_name('sparse', path)} is {checks.describe(entry)}. "
                 "Pass a tree of Python booleans, or a function from the parameters to "
                 "one."
             )
-    return _checks.broadcast_prefix("sparse", sparse, "params", tree)
+    return checks.broadcast_prefix("sparse", sparse, "params", tree)
 
 
 class Result(NamedTuple):
@@ -99,8 +101,8 @@ def differentiate(
             raise TypeError(f"The loss has dtype {dtype}. Return a real float.")
         aux = outputs.of_aux(aux, options.aux_reduction, output, num_rows)
         # A loss that `fun` has averaged over replicas still counts once on each.
-        value = _replicas.vary(output.value, _replicas.checked(options.axes))
-        return value, ((output, aux), _jit.hide(state))
+        value = mapped.vary(output.value, mapped.checked(options.axes))
+        return value, ((output, aux), jit.hide(state))
 
     if params.tables:
         extra, tables, dense = lookups.value_and_grad(
@@ -123,7 +125,7 @@ def _unpack(options: Options, returned: Any) -> tuple[Any, Any, Any]:
         found = (
             f"{len(returned)} values"
             if isinstance(returned, tuple | list)
-            else _checks.describe(returned)
+            else checks.describe(returned)
         )
         raise TypeError(
             f"With has_aux={options.has_aux} and state_argnum={options.state_argnum}, "
@@ -150,9 +152,9 @@ def _check_state(old: Any, new: Any) -> None:
 def _transform(
     transform: Any, params: Params, dense: Any, tables: Any
 ) -> tuple[Any, Any]:
-    merged = {name: rows.merge(grad) for name, grad in tables.items()}
+    merged = {name: merging.merge(grad) for name, grad in tables.items()}
     given = params.gradient(dense | {name: x.values for name, x in merged.items()})
-    new = params.by_name(_gradients.align(given, transform(given)))
+    new = params.by_name(align.align(given, transform(given)))
 
     def get(name: str, old: Array) -> Array:
         return jnp.zeros_like(old) if new[name] is None else new[name]

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum import _accumulator, _checks, _gradients, _jit, _replicas, _sums
-from jaccum._arrays import at_least_float32, cast_like, vary_like
+from jaccum._base import checks, jit, mapped
+from jaccum._base.arrays import at_least_float32, cast_like, vary_like
+from jaccum._core import accumulator, align, row_rules
+from jaccum._core import sums as _sums
+from jaccum._core.rules import ReduceOp
 from jaccum._microbatch import gradient, outputs, split
 from jaccum._microbatch.options import Options
-from jaccum._reduction import ReduceOp
-from jaccum._sparse import rows
-from jaccum._sparse.slices import IndexedSlices
+from jaccum._rows import merging
+from jaccum._rows.slices import IndexedSlices
 
 
 class Totals(NamedTuple):
@@ -27,10 +29,10 @@ class Totals(NamedTuple):
 def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Array]]:
     """Returns the totals, and this replica's rows of each concatenated `aux` leaf."""
     axes = options.axes
-    checked = _replicas.checked(axes)
+    checked = mapped.checked(axes)
     # Parameters that did not vary would have every microbatch's gradient reduced.
     params = gradient.Params(
-        _jit.reveal(_replicas.vary(_jit.hide(args[0]), checked)), options.sparse
+        jit.reveal(mapped.vary(jit.hide(args[0]), checked)), options.sparse
     )
     batch = {i: args[i] for i in options.batch_argnums}
     plan = split.plan(batch, options.microbatch_size, split.current_mesh(args))
@@ -42,7 +44,7 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
         for i in options.key_argnums:
             given[i] = _fold_keys(i, args[i], axes, index if plan.count > 1 else None)
         if options.state_argnum is not None:
-            given[options.state_argnum] = _jit.reveal(state)
+            given[options.state_argnum] = jit.reveal(state)
         call = list(given.values())
         return gradient.differentiate(options, params, call, kwargs, size * plan.shards)
 
@@ -53,12 +55,11 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
         weight = loss.weight if loss.rule == "mean" else jnp.ones((), loss.weight.dtype)
         if loss.is_loss and loss.rule == "mean":
             grads = params.gradient(result.dense | result.tables)
-            _gradients.refuse_presummed(grads, _replicas.varying(weight))
+            align.refuse_presummed(grads, mapped.varying(weight))
         # A table's rows are stacked and merged once. Merging them into a carried buffer
         # would cost the square of the number of microbatches.
         tables = {
-            name: _sums.weigh_rows(grad, weight, options.dtype or grad.values.dtype)
-            for name, grad in result.tables.items()
+            name: row_rules.weigh(grad, weight) for name, grad in result.tables.items()
         }
         sums = _sums.add(carry.grads, result.dense, weight)
         running = outputs.add(carry.outputs, result.outputs)
@@ -66,18 +67,16 @@ def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Totals, list[Ar
             # The last addition also divides. The carry then is the result, and shares
             # its buffers; dividing after the loop leaves part of it in temporaries.
             divisor = jnp.where(index == plan.count - 1, running[0].weight, 1)
-            sums = _sums.divide_dense(sums, divisor, ReduceOp(loss.rule))
+            sums = _sums.finish(sums, divisor, ReduceOp(loss.rule))
         totals = Totals(sums, running, vary_like(result.state, carry.state))
         return (index + 1, totals), (tables, outputs.rows_to_concat(result.outputs))
 
     state = None if options.state_argnum is None else args[options.state_argnum]
-    state = _replicas.vary(_jit.hide(state), checked)
+    state = mapped.vary(jit.hide(state), checked)
     index = jnp.zeros((), jnp.int32)
     types = microbatch.eval_shape(plan.size, index, state)
     carry = Totals(
-        vary_like(
-            _accumulator.init(params.dense, dtype=options.dtype).sum, types.dense
-        ),
+        vary_like(accumulator.init(params.dense, dtype=options.dtype).sum, types.dense),
         outputs.empty(types.outputs),
         cast_like(state, types.state),
     )
@@ -99,15 +98,15 @@ def _reduce(params: gradient.Params, carry: Totals, stacks: Any, axes: Any) -> T
     totals = outputs.over_replicas(carry.outputs, axes)
     weight, reduction = totals[0].weight, ReduceOp(totals[0].rule)
     dense = (
-        _accumulator.finish(carry.grads, weight, reduction, axes)
+        accumulator.finish(carry.grads, weight, reduction, axes)
         if axes
         else carry.grads
     )
     grads = {name: x.astype(params.dense[name].dtype) for name, x in dense.items()}
     for name, table in params.tables.items():
-        joined = rows.join([stack[name] for stack in stacks], table.shape)
-        merged = rows.merge(_replicas.concatenate(joined, axes))
-        values = _sums.result(merged.values, weight, reduction).astype(table.dtype)
+        joined = merging.join([stack[name] for stack in stacks], table.shape)
+        merged = merging.merge(mapped.concatenate(joined, axes))
+        values = _sums.finish(merged.values, weight, reduction).astype(table.dtype)
         grads[name] = IndexedSlices(values, merged.indices, table.shape)
     state = (
         jax.tree.map(lambda x: _shared(x, axes), carry.state) if axes else carry.state
@@ -118,9 +117,9 @@ def _reduce(params: gradient.Params, carry: Totals, stacks: Any, axes: Any) -> T
 def _shared(x: Array, axes: Any) -> Array:
     """One value for all replicas: the mean of a float, and otherwise replica 0's."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):
-        return _replicas.first(x, axes)
+        return mapped.first(x, axes)
     wide = x.astype(at_least_float32(x.dtype))
-    return (_replicas.psum(wide, axes) / lax.axis_size(axes)).astype(x.dtype)
+    return (mapped.psum(wide, axes) / lax.axis_size(axes)).astype(x.dtype)
 
 
 def _fold_keys(argnum: int, keys: Any, axes: Any, index: Array | None) -> Any:
@@ -134,8 +133,8 @@ def _fold_keys(argnum: int, keys: Any, axes: Any, index: Array | None) -> Any:
             return jax.random.key_data(fold(path, jax.random.wrap_key_data(key)))
         if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
             raise TypeError(
-                f"{_checks.leaf_name(f'args[{argnum}]', path)} is "
-                f"{_checks.describe(key)}, but `key_argnums` needs random keys. Pass "
+                f"{checks.leaf_name(f'args[{argnum}]', path)} is "
+                f"{checks.describe(key)}, but `key_argnums` needs random keys. Pass "
                 "`jax.random.key(seed)`."
             )
         for number in numbers:

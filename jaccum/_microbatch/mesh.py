@@ -13,23 +13,23 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jaccum import _checks, _jit, _replicas
-from jaccum._arrays import sharded_over
+from jaccum._base import checks, jit, mapped
+from jaccum._base.arrays import sharded_over
+from jaccum._base.mapped import Axes
 from jaccum._microbatch import loop, outputs, split
 from jaccum._microbatch.options import Options
-from jaccum._replicas import Axes
 
 
 def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Any, Any]:
     """Returns `(value, grads)` for one call."""
-    unbound = tuple(axis for axis in options.axes if not _replicas.is_bound(axis))
+    unbound = tuple(axis for axis in options.axes if not mapped.is_bound(axis))
     if unbound:
         totals, rows = _run_on_mesh(options, unbound, args, kwargs)
     else:
         totals, rows = loop.run(options, args, kwargs)
     loss, aux = outputs.finish(totals.outputs, rows)
     value = [loss]
-    value += [] if options.state_argnum is None else [_jit.reveal(totals.state)]
+    value += [] if options.state_argnum is None else [jit.reveal(totals.state)]
     value += [aux] if options.has_aux else []
     return (tuple(value) if len(value) > 1 else loss), totals.grads
 
@@ -51,12 +51,10 @@ def _run_on_mesh(options: Options, axes: Axes, args: list[Any], kwargs: Any) -> 
         return loop.run(dataclasses.replace(options, axes=bound), args, kwargs)
 
     def replica(batch: Any, others: Any) -> Any:
-        args, kwargs = _jit.reveal(others)
+        args, kwargs = jit.reveal(others)
         return loop.run(options, [batch.get(i, x) for i, x in enumerate(args)], kwargs)
 
-    others = _jit.hide(
-        ([None if i in batch else x for i, x in enumerate(args)], kwargs)
-    )
+    others = jit.hide(([None if i in batch else x for i, x in enumerate(args)], kwargs))
     with jax.sharding.use_abstract_mesh(mesh):
         return _map_over(axes, replica, batch, others)
 
@@ -108,10 +106,10 @@ def _specs(tree: Any, without: Axes, rows: Axes = ()) -> Any:
 
 
 def _refuse_sharded(params: Any, axes: Axes) -> None:
-    for path, leaf in jax.tree.leaves_with_path(_jit.hide(params)):
+    for path, leaf in jax.tree.leaves_with_path(jit.hide(params)):
         if used := [a for names in sharded_over(leaf) for a in names if a in axes]:
             raise ValueError(
-                f"{_checks.leaf_name('params', path)} is sharded over {used[0]!r}, but "
+                f"{checks.leaf_name('params', path)} is sharded over {used[0]!r}, but "
                 "`axis_name` needs the parameters replicated over it. For FSDP, leave "
                 "`axis_name` out: the sum then keeps the parameters' sharding."
             )

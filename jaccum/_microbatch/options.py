@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jaccum._reduction import ReduceOp
-from jaccum._replicas import Axes
+from jaccum._base.mapped import Axes
+from jaccum._core.rules import ReduceOp
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum import _checks, _replicas, _sums
-from jaccum._arrays import at_least_float32
-from jaccum._loss import Loss, is_loss
-from jaccum._reduction import ReduceOp
+from jaccum._base import checks, mapped
+from jaccum._base.arrays import at_least_float32
+from jaccum._core import sums as _sums
+from jaccum._core.loss import Loss, is_loss
+from jaccum._core.rules import ReduceOp
 
 _RULES = ("mean", "sum", "max", "concat")
 _STATIC = {"static": True}
@@ -40,7 +41,7 @@ def check_rules(aux_reduction: Any, has_aux: bool) -> None:
     for path, rule in jax.tree.leaves_with_path(aux_reduction):
         if not isinstance(rule, str) or rule.lower() not in _RULES:
             raise ValueError(
-                f"{_checks.leaf_name('aux_reduction', path)} is {rule!r}. Pass one of "
+                f"{checks.leaf_name('aux_reduction', path)} is {rule!r}. Pass one of "
                 f"{_RULES}."
             )
         if not has_aux:
@@ -53,9 +54,9 @@ def of_loss(
     loss: Any, reduction: ReduceOp, rows: int, name: str = "The loss"
 ) -> Output:
     value, weight = (loss.value, loss.weight) if is_loss(loss) else (loss, rows)
-    if not _checks.is_numeric(value) or jnp.ndim(value) or jnp.ndim(weight):
+    if not checks.is_numeric(value) or jnp.ndim(value) or jnp.ndim(weight):
         raise TypeError(
-            f"{name} is {_checks.describe(value)}, but must be a scalar or a `Loss` of "
+            f"{name} is {checks.describe(value)}, but must be a scalar or a `Loss` of "
             "scalars. Reduce per-example losses with `jaccum.reduce_loss`, and set "
             "`has_aux=True` if `fun` returns more than its loss."
         )
@@ -82,21 +83,21 @@ def _output(value: Array, weight: Array, rule: str, is_loss: bool = False) -> Ou
 def of_aux(aux: Any, rules: Any, loss: Output, rows: int) -> Any:
     """Gives every leaf of `aux` its rule."""
     leaves, structure = jax.tree.flatten(aux, is_loss)
-    names = _checks.leaf_names("aux", aux, is_loss)
-    rules = _checks.broadcast_prefix("aux_reduction", rules, "aux", aux, is_loss)
+    names = checks.leaf_names("aux", aux, is_loss)
+    rules = checks.broadcast_prefix("aux_reduction", rules, "aux", aux, is_loss)
 
     def classify(name: str, leaf: Any, rule: str | None) -> Output:
         if is_loss(leaf):
             return of_loss(leaf, leaf.reduction, rows, name)
-        if not (_checks.is_array(leaf) or _checks.is_numeric(leaf)):
+        if not (checks.is_array(leaf) or checks.is_numeric(leaf)):
             raise TypeError(
-                f"{name} is {_checks.describe(leaf)}, which no `aux_reduction` can "
+                f"{name} is {checks.describe(leaf)}, which no `aux_reduction` can "
                 "combine. Return only arrays and `Loss`es in `aux`."
             )
         leaf = jnp.asarray(leaf)
         if rule is None and (leaf.ndim or not jnp.issubdtype(leaf.dtype, jnp.floating)):
             raise ValueError(
-                f"{name} is {_checks.describe(leaf)}, and only float scalars and "
+                f"{name} is {checks.describe(leaf)}, and only float scalars and "
                 "`Loss`es combine by themselves. Give it a rule in `aux_reduction`: "
                 f"one of {_RULES}."
             )
@@ -123,7 +124,7 @@ def empty(outputs: Any) -> Any:
         if x.rule == "concat":
             value = None
         elif x.rule == "mean":
-            value = _replicas.vary(jnp.zeros_like(x.value), _replicas.varying(x.weight))
+            value = mapped.vary(jnp.zeros_like(x.value), mapped.varying(x.weight))
         elif x.rule == "sum" or x.dtype == jnp.bool_:
             value = jnp.zeros_like(x.value)
         elif jnp.issubdtype(x.dtype, jnp.floating):
@@ -148,15 +149,13 @@ def add(totals: Any, outputs: Any) -> Any:
     return _map(add_leaf, totals, outputs)
 
 
-def over_replicas(totals: Any, axes: _replicas.Axes) -> Any:
+def over_replicas(totals: Any, axes: mapped.Axes) -> Any:
     def reduce_leaf(x: Output) -> Output:
         if x.rule == "max":
             value = lax.pmax(lax.stop_gradient(x.value), axes)
         else:
-            value = _replicas.psum(x.value, axes)
-        return dataclasses.replace(
-            x, value=value, weight=_replicas.psum(x.weight, axes)
-        )
+            value = mapped.psum(x.value, axes)
+        return dataclasses.replace(x, value=value, weight=mapped.psum(x.weight, axes))
 
     return _map(reduce_leaf, totals) if axes else totals
 
@@ -168,7 +167,11 @@ def finish(totals: Any, concatenated: list[Array]) -> Any:
     def finish_leaf(x: Output) -> Any:
         if x.rule == "concat":
             return next(rows)
-        value = _sums.divide(x.value, x.weight) if x.rule == "mean" else x.value
+        value = (
+            _sums.finish(x.value, x.weight, ReduceOp.MEAN)
+            if x.rule == "mean"
+            else x.value
+        )
         value = value.astype(x.dtype)
         return Loss(value, x.weight, x.rule) if x.is_loss else value
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaccum import _checks
-from jaccum._arrays import explicit_sharding, replicate, sharded_over
-from jaccum._sparse.slices import is_sparse
+from jaccum._base import checks
+from jaccum._base.arrays import explicit_sharding, replicate, sharded_over
+from jaccum._rows.slices import is_sparse
 
 
 def count_rows(batch: dict[int, Any]) -> int:
@@ -25,15 +25,15 @@ def count_rows(batch: dict[int, Any]) -> int:
     first: tuple[str, int] | None = None
     for argnum, tree in batch.items():
         for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
-            name = _checks.leaf_name(f"args[{argnum}]", path)
+            name = checks.leaf_name(f"args[{argnum}]", path)
             if is_sparse(leaf):
                 raise TypeError(
                     f"{name} is {type(leaf).__name__}, which cannot be split by rows. "
                     "Pass padded arrays of indices and values, or densify it."
                 )
-            if not _checks.is_array(leaf) or not leaf.ndim:
+            if not checks.is_array(leaf) or not leaf.ndim:
                 raise ValueError(
-                    f"{name} is {_checks.describe(leaf)}, which has no rows to split. "
+                    f"{name} is {checks.describe(leaf)}, which has no rows to split. "
                     "Pass it in an argument that is not in `batch_argnums`."
                 )
             first = first or (name, leaf.shape[0])
@@ -132,6 +132,6 @@ def _shard_counts(batch: Any, mesh: AbstractMesh) -> set[int]:
 def current_mesh(tree: Any) -> AbstractMesh:
     """The mesh from `jax.set_mesh`, or else the one that an array in `tree` is on."""
     context = jax.sharding.get_abstract_mesh()
-    arrays = filter(_checks.is_array, jax.tree.leaves(tree))
+    arrays = filter(checks.is_array, jax.tree.leaves(tree))
     meshes = (context, *(jax.typeof(x).sharding.mesh for x in arrays))
     return next((mesh for mesh in meshes if not mesh.empty), context)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaccum import _checks
+from jaccum._base import checks
 
 
 def available(platform: str | None) -> list[Any]:
@@ -48,7 +48,7 @@ def set_virtual_cpus_to_at_least(n: int) -> None:
     Examples:
         >>> jaccum.testing.set_virtual_cpus_to_at_least(1)
     """
-    n = _checks.size("n", n)
+    n = checks.size("n", n)
     flags = os.environ.get("XLA_FLAGS", "")
     flagged = re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags)
     # The config reads -1 until it is set, and then overrides the flag.

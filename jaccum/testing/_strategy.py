@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaccum import _checks, _jit
+from jaccum._base import checks, jit
 from jaccum.testing import _devices
 
 modes = ("eager", "jit")
@@ -93,7 +93,7 @@ class Strategy:
         spec = PartitionSpec() if self._mapping is None else PartitionSpec(_AXIS)
 
         def hidden_step(carry: Any, batch: Any) -> Any:
-            carry, out = step(_jit.reveal(carry), batch)
+            carry, out = step(jit.reveal(carry), batch)
             return _as_carry(carry), out
 
         def advance(carry: Any, stacked: Any) -> Any:
@@ -114,7 +114,7 @@ class Strategy:
                 carry, out = advance(carry, self._place(group, mesh))
                 outputs.append(_to_numpy(out))
         joined = jax.tree.map(lambda *steps: np.concatenate(steps, axis=1), *outputs)
-        return _jit.reveal(_to_numpy(carry)), joined
+        return jit.reveal(_to_numpy(carry)), joined
 
     def _distribute(self, fun: Callable[..., Any], mesh: Mesh, mode: str) -> Any:
         """Maps `fun` over a leading replica axis of its arguments and results."""
@@ -152,7 +152,7 @@ class Strategy:
 
 def _as_carry(tree: Any) -> Any:
     """Hides what is not a number, such as an Equinox model's activation function."""
-    return _jit.hide(_jit.numbers_to_arrays(tree))
+    return jit.hide(jit.numbers_to_arrays(tree))
 
 
 def _add_axis(tree: Any) -> Any:
@@ -187,7 +187,7 @@ def _check_batches(batches: list[Any], num_devices: int) -> None:
         shape = np.shape(leaf)
         if not shape or shape[0] % num_devices:
             raise ValueError(
-                f"{_checks.leaf_name('batches', path)} has shape {shape}, which cannot "
+                f"{checks.leaf_name('batches', path)} has shape {shape}, which cannot "
                 f"be split over {num_devices} device(s). Make axis 0 a multiple of "
                 f"{num_devices}, with a mask for any padding."
             )

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum import _replicas, _sums
-from jaccum._arrays import vary_like
-from jaccum._sparse.buffer import is_buffer
-from jaccum._sparse.slices import is_slices
+from jaccum._base import mapped
+from jaccum._base.arrays import vary_like
+from jaccum._core import sums as _sums
+from jaccum._rows.buffer import is_buffer
+from jaccum._rows.slices import is_slices
 
 
 def gate(
@@ -89,15 +90,15 @@ def _after(state: Any, true: Array, sums: list[Any]) -> Any:
         for x in jax.tree.leaves(state)
         if x.shape in shapes and jnp.issubdtype(x.dtype, jnp.floating)
     ]
-    axes = _replicas.varying(leaves)
-    if not leaves or any(not axes <= _replicas.varying(total) for total in sums):
+    axes = mapped.varying(leaves)
+    if not leaves or any(not axes <= mapped.varying(total) for total in sums):
         return True
 
     def read() -> Array:
         return jnp.stack([x.sum() > 0 for x in leaves]).any()
 
     def yes() -> Array:
-        return _replicas.vary(jnp.array(True), axes)
+        return mapped.vary(jnp.array(True), axes)
 
     return lax.platform_dependent(cpu=lambda: lax.cond(true, yes, read), default=yes)
 
@@ -106,12 +107,12 @@ def _fits(update: Any, total: Any, varying: frozenset[Any]) -> bool:
     """Whether `update` comes out of `total`'s buffer with its value and type intact."""
     if is_slices(update) or is_buffer(total):
         return False
-    own = _replicas.varying(update)
+    own = mapped.varying(update)
     return (
         update.shape == total.shape
         and (update.dtype == total.dtype or _is_narrower(update.dtype, total.dtype))
         and jax.typeof(update).sharding.spec == jax.typeof(total).sharding.spec
-        and own <= _replicas.varying(total) <= own | varying
+        and own <= mapped.varying(total) <= own | varying
     )
 
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from jaccum import _checks, _sums
-from jaccum._accumulator import AccumulatorState
-from jaccum._arrays import replicate
-from jaccum._window import WindowState
+from jaccum._base import checks
+from jaccum._base.arrays import replicate
+from jaccum._core import sums as _sums
+from jaccum._core.accumulator import AccumulatorState
+from jaccum._optimizer.state import WindowState
 
 # The fields that differ between replicas. An accumulator inside `inner_state` sees
 # gradients that are already reduced, so it is copied like any other state.
@@ -29,7 +30,7 @@ def _open_window(state: Any) -> dict[str, Any]:
 
 def _map_arrays(fun: Any, tree: Any) -> Any:
     return jax.tree.map(
-        lambda x: fun(x) if _checks.is_array(x) or _checks.is_numeric(x) else x, tree
+        lambda x: fun(x) if checks.is_array(x) or checks.is_numeric(x) else x, tree
     )
 
 
@@ -65,7 +66,7 @@ def split_replicas(tree: Any, num_replicas: int) -> Any:
         >>> state.sum.tolist(), state.step.tolist()
         ([5.0, 0.0], [7, 7])
     """
-    n = _checks.size("num_replicas", num_replicas)
+    n = checks.size("num_replicas", num_replicas)
     copies = _map_arrays(lambda x: jax.lax.broadcast(_release(x), (n,)), tree)
 
     def keep_first(x: Any) -> Any:
@@ -110,12 +111,12 @@ def merge_replicas(tree: Any) -> Any:
 def _check_replica_axis(tree: Any) -> None:
     expected = None
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if _checks.is_array(leaf) or _checks.is_numeric(leaf):
+        if checks.is_array(leaf) or checks.is_numeric(leaf):
             shape = jnp.shape(leaf)
             expected = expected or shape[:1]
             if not shape or shape[:1] != expected:
                 raise ValueError(
-                    f"{_checks.leaf_name('tree', path)} has shape {shape}, but every "
+                    f"{checks.leaf_name('tree', path)} has shape {shape}, but every "
                     "leaf needs the same leading replica axis. Pass what "
                     "`jaccum.split_replicas` laid out, and merge it only once."
                 )

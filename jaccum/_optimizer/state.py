@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaccum import _accumulator, _checks
-from jaccum._accumulator import AccumulatorState
-from jaccum._reduction import ReduceOp
+from jaccum._base import checks
+from jaccum._core import accumulator
+from jaccum._core.accumulator import AccumulatorState
+from jaccum._core.rules import ReduceOp
 
 
 class WindowState(NamedTuple):
@@ -93,7 +94,7 @@ def has_updated(opt_state: Any) -> Array:
     windows = list(filter(is_window, jax.tree.leaves(opt_state, is_window)))
     if not windows:
         raise ValueError(
-            f"`opt_state` is {_checks.describe(opt_state)} and holds no `WindowState`. "
+            f"`opt_state` is {checks.describe(opt_state)} and holds no `WindowState`. "
             "Pass the state of an optimizer that uses `jaccum.accumulate`."
         )
     return jnp.stack([_array(window.updated) for window in windows]).any(0)
@@ -123,14 +124,14 @@ def from_multi_steps(
     old = multi_steps_state
     if not isinstance(old, optax.MultiStepsState):
         raise TypeError(
-            f"`multi_steps_state` is {_checks.describe(old)}. Pass the "
+            f"`multi_steps_state` is {checks.describe(old)}. Pass the "
             "`optax.MultiStepsState` itself: take it out of any chain, and restore a "
             "checkpoint into `MultiSteps(...).init(params)` first."
         )
-    empty = _accumulator.init(old.acc_grads, step=old.gradient_step)
+    empty = accumulator.init(old.acc_grads, step=old.gradient_step)
     count = jnp.array(old.mini_step, jnp.int32)
     # `MultiSteps` holds a running mean, unless it sums.
     weight = count if ReduceOp(reduction) is ReduceOp.MEAN else jnp.minimum(count, 1)
-    state = _accumulator.apply(empty, old.acc_grads, weight=weight)
+    state = accumulator.apply(empty, old.acc_grads, weight=weight)
     state = state._replace(count=count, weight=count.astype(state.weight.dtype))
     return new_window(state, old.inner_opt_state)

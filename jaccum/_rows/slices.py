@@ -14,8 +14,8 @@ from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 from jax.tree_util import GetAttrKey
 
-from jaccum import _checks
-from jaccum._arrays import explicit_sharding, replicate
+from jaccum._base import checks
+from jaccum._base.arrays import along_rows, explicit_sharding, replicate
 
 _LARGE = 100_000_000
 
@@ -62,6 +62,9 @@ class IndexedSlices:
             indices = np.asarray(indices, None if indices else np.int32)
         vars(self).update(values=values, indices=indices, dense_shape=shape)
 
+    def with_values(self, values: Any) -> "IndexedSlices":
+        return IndexedSlices(values, self.indices, self.dense_shape)
+
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[int, ...]]:
         fields = [(GetAttrKey(k), getattr(self, k)) for k in ("values", "indices")]
         return fields, self.dense_shape
@@ -97,16 +100,16 @@ def check_slices(name: str, slices: IndexedSlices) -> None:
     """Checks dtypes and shapes, and the range of indices that are on the host."""
     values, indices, shape = slices.values, slices.indices, slices.dense_shape
     if not (
-        _checks.is_numeric(indices) and jnp.issubdtype(dtype_of(indices), jnp.integer)
+        checks.is_numeric(indices) and jnp.issubdtype(dtype_of(indices), jnp.integer)
     ):
         raise TypeError(
-            f"{name}.indices is {_checks.describe(indices)}, but must hold integers. "
+            f"{name}.indices is {checks.describe(indices)}, but must hold integers. "
             "A plain optax transformation takes indices for gradients: wrap it in "
             "`jaccum.lazy`, or call `jaccum.densify` first."
         )
-    if not _checks.is_numeric(values):
+    if not checks.is_numeric(values):
         raise TypeError(
-            f"{name}.values is {_checks.describe(values)}. Pass an array of numbers."
+            f"{name}.values is {checks.describe(values)}. Pass an array of numbers."
         )
     expected = np.shape(indices) + shape[1:]
     if np.shape(values) != expected:
@@ -115,7 +118,7 @@ def check_slices(name: str, slices: IndexedSlices) -> None:
             f"{np.shape(indices)} into a table of shape {shape} need {expected}. "
             "Pass one row for each index."
         )
-    if _checks.on_host(indices) and np.size(indices):
+    if checks.on_host(indices) and np.size(indices):
         for index in (int(np.min(indices)), int(np.max(indices))):
             if abs(index) > shape[0]:
                 raise ValueError(
@@ -128,7 +131,7 @@ def check_slices(name: str, slices: IndexedSlices) -> None:
 def check_all_slices(root: str, tree: Any) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree, is_slices):
         if is_slices(leaf):
-            check_slices(_checks.leaf_name(root, path), leaf)
+            check_slices(checks.leaf_name(root, path), leaf)
 
 
 def widen(indices: Any) -> Array:
@@ -156,11 +159,6 @@ def keep_rows(slices: IndexedSlices, keep: Any) -> IndexedSlices:
         jnp.where(keep, slices.indices, shape[0]),
         shape,
     )
-
-
-def along_rows(x: Any, rows: Array) -> Array:
-    """Shapes a scalar, or one number a row, to broadcast against `rows`."""
-    return jnp.expand_dims(x, tuple(range(jnp.ndim(x), rows.ndim)))
 
 
 def _from_matrix(matrix: BCOO | BCSR) -> IndexedSlices:
@@ -218,7 +216,7 @@ def densify(tree: Any) -> Any:
     for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
         if is_sparse(leaf) and (size := math.prod(shape_of(leaf))) >= _LARGE:
             warnings.warn(
-                f"Densifying {_checks.leaf_name('tree', path)} makes an array of "
+                f"Densifying {checks.leaf_name('tree', path)} makes an array of "
                 f"{size:,} elements. `jaccum.lazy` and `max_rows` keep it sparse.",
                 stacklevel=2,
             )

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaccum._sparse.rows import assign_slots, sum_slots
-from jaccum._sparse.slices import IndexedSlices
+from jaccum._base.arrays import nan_if
+from jaccum._rows.merging import assign_slots, sum_slots
+from jaccum._rows.slices import IndexedSlices
 
 
 class _Fields(NamedTuple):
@@ -36,7 +37,7 @@ class RowBuffer(_Fields):
         return self.values.dtype
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _build, (self.num_rows, *self)
+        return build, (self.num_rows, *self)
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def _buffer_class(num_rows: int) -> type[RowBuffer]:
     return type("RowBuffer", (RowBuffer,), {"__slots__": (), "num_rows": num_rows})
 
 
-def _build(num_rows: int, *fields: Array) -> RowBuffer:
+def build(num_rows: int, *fields: Array) -> RowBuffer:
     return _buffer_class(num_rows)(*fields)
 
 
@@ -55,7 +56,7 @@ def is_buffer(x: Any) -> bool:
 def empty(
     shape: tuple[int, ...], max_rows: int, dtype: Any, weight_dtype: Any
 ) -> RowBuffer:
-    return _build(
+    return build(
         shape[0],
         jnp.zeros((max_rows, *shape[1:]), dtype),
         jnp.full(max_rows, shape[0], jnp.int32),
@@ -69,7 +70,7 @@ def compact(rows: RowBuffer, max_rows: int) -> RowBuffer:
     values = sum_slots(rows.values, slots, max_rows)
     # An overflow needs no flag. The buffer stays full, so any new row overflows it
     # again, and without a new row the NaNs stay where they are.
-    values = jnp.where(jnp.any(slots >= max_rows), jnp.nan, values)
+    values = nan_if(jnp.any(slots >= max_rows), values)
     return type(rows)(values, indices, sum_slots(rows.weights, slots, max_rows))
 
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._arrays import replicate
-from jaccum._sparse.slices import widen
+from jaccum._base.arrays import replicate
+from jaccum._rows.slices import widen
 
 # These give back their operand's values, and change at most its placement or label.
 _IDENTITIES = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaccum import _checks, _replicas
-from jaccum._checks import leaf_name, leaf_names
-from jaccum._sparse import slices
-from jaccum._sparse.buffer import is_buffer
+from jaccum._base import checks, mapped
+from jaccum._base.checks import leaf_name, leaf_names
+from jaccum._rows import slices
+from jaccum._rows.buffer import is_buffer
 
 
 def _is_leaf(x: Any) -> bool:
@@ -16,7 +16,7 @@ def _is_leaf(x: Any) -> bool:
 
 
 def _is_nothing(x: Any) -> bool:
-    return x is None or (_checks.is_array(x) and x.dtype == jax.dtypes.float0)
+    return x is None or (checks.is_array(x) and x.dtype == jax.dtypes.float0)
 
 
 def _is_like(grad: Any, total: Any) -> bool:
@@ -46,7 +46,7 @@ def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
             _refuse_structure(sums, grads)
         elif _is_like(grad, total):
             aligned.append(grad)
-        elif weightless and is_buffer(total) and _checks.is_array(grad):
+        elif weightless and is_buffer(total) and checks.is_array(grad):
             aligned.append(None)
         else:
             _check_leaf(leaf_name("grads", path), grad, total)
@@ -79,9 +79,9 @@ def _check_leaf(name: str, grad: Any, total: Any) -> None:
     if slices.is_slices(grad):
         slices.check_slices(name, grad)
     elif not slices.is_sparse(grad):
-        if not _checks.is_numeric(grad) or slices.dtype_of(grad) == jnp.bool_:
+        if not checks.is_numeric(grad) or slices.dtype_of(grad) == jnp.bool_:
             raise TypeError(
-                f"{name} is {_checks.describe(grad)}, which is not a gradient. Pass "
+                f"{name} is {checks.describe(grad)}, which is not a gradient. Pass "
                 "an array of numbers, `IndexedSlices`, `BCOO`, `BCSR` or None."
             )
         if is_buffer(total):
@@ -114,10 +114,8 @@ def refuse_presummed(grads: Any, axes: frozenset[Any], sums: Any = None) -> None
     """
     totals = dict(jax.tree.leaves_with_path(sums, is_buffer))
     for path, grad in jax.tree.leaves_with_path(grads, slices.is_sparse):
-        required = axes | _replicas.varying(totals.get(path))
-        if required and (
-            missing := sorted(required - _replicas.varying(grad), key=str)
-        ):
+        required = axes | mapped.varying(totals.get(path))
+        if required and (missing := sorted(required - mapped.varying(grad), key=str)):
             axis = missing[0] if len(missing) == 1 else tuple(missing)
             raise ValueError(
                 f"{leaf_name('grads', path)} does not vary over {axis!r}, but its sum "

@@ -1,14 +1,14 @@
 """Argument checks, with errors that name the argument or the leaf."""
 
 import numbers
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
+
+from jaccum._base.types import DType, IsLeaf, Leaf, Mask, Prefix, PyTree
 
 _INT32 = np.iinfo(np.int32)
 
@@ -18,44 +18,42 @@ def leaf_name(root: str, path: jax.tree_util.KeyPath) -> str:
     return root + jax.tree_util.keystr(path)
 
 
-def leaf_names(
-    root: str, tree: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> list[str]:
+def leaf_names(root: str, tree: PyTree, is_leaf: IsLeaf | None = None) -> list[str]:
     """Spells every leaf of `tree`, in order."""
     return [leaf_name(root, p) for p, _ in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: Leaf) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
-def is_numeric(x: Any) -> bool:
+def is_numeric(x: Leaf) -> bool:
     """Whether `x` is a Python number, or an array of numbers or booleans."""
     if is_array(x):
         return jnp.issubdtype(x.dtype, jnp.number) or x.dtype == np.bool_
     return isinstance(x, int | float | complex)
 
 
-def is_inexact_array(x: Any) -> bool:
+def is_inexact_array(x: Leaf) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def on_host(x: Any) -> bool:
+def on_host(x: Leaf) -> bool:
     """Whether `x` can be read without waiting for a device."""
     return not isinstance(x, jax.Array)
 
 
-def is_host_zero(x: Any) -> bool:
+def is_host_zero(x: Leaf) -> bool:
     return x is not None and on_host(x) and bool(x == 0)
 
 
-def describe(x: Any) -> str:
+def describe(x: Leaf) -> str:
     if is_array(x):
         return f"an array of dtype {x.dtype} and shape {x.shape}"
     return f"of type {type(x).__name__}"
 
 
-def scalar(name: str, x: Any, expected: str, *kinds: Any) -> None:
+def scalar(name: str, x: Leaf, expected: str, *kinds: DType) -> None:
     """Refuses anything but a scalar whose dtype is one of `kinds`."""
     if not is_numeric(x) or not any(
         jnp.issubdtype(x.dtype if is_array(x) else type(x), kind) for kind in kinds
@@ -68,7 +66,7 @@ def scalar(name: str, x: Any, expected: str, *kinds: Any) -> None:
         )
 
 
-def step(name: str, x: Any) -> ArrayLike:
+def step(name: str, x: Leaf) -> ArrayLike:
     """Checks a global or local step."""
     scalar(name, x, "an integer step", jnp.integer)
     if not on_host(x):
@@ -78,7 +76,7 @@ def step(name: str, x: Any) -> ArrayLike:
     return np.int32(x)
 
 
-def count(name: str, x: Any) -> Any:
+def count(name: str, x: Leaf) -> ArrayLike:
     """Checks a number of gradients. It may be a float, as schedules return them."""
     scalar(name, x, "a number of gradients", jnp.integer, jnp.floating)
     if not on_host(x):
@@ -91,7 +89,7 @@ def count(name: str, x: Any) -> Any:
     return np.int32(x)
 
 
-def size(name: str, x: Any) -> int:
+def size(name: str, x: Leaf) -> int:
     """Checks a number that sets a shape."""
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"`{name}` is {describe(x)}. It sets a shape: pass an int.")
@@ -100,12 +98,12 @@ def size(name: str, x: Any) -> int:
     return int(x)
 
 
-def flag(name: str, x: Any) -> ArrayLike:
+def flag(name: str, x: Leaf) -> ArrayLike:
     scalar(name, x, "one boolean", jnp.bool_)
     return np.bool_(x) if on_host(x) else x
 
 
-def weight(x: Any, dtype: DTypeLike) -> ArrayLike:
+def weight(x: Leaf, dtype: DTypeLike) -> ArrayLike:
     """Checks a gradient's weight, and gives a host number the dtype of the total."""
     expected = "the number of rows or tokens behind the gradient"
     scalar("weight", x, expected, jnp.integer, jnp.floating, jnp.bool_)
@@ -119,21 +117,26 @@ def weight(x: Any, dtype: DTypeLike) -> ArrayLike:
     return np.array(x, dtype)
 
 
-def sum_dtype(dtype: DTypeLike | None) -> np.dtype | None:
-    if dtype is None:
-        return None
-    if not jnp.issubdtype(dtype, jnp.inexact):
-        raise TypeError(
-            f"dtype={jnp.dtype(dtype).name} cannot hold a sum of gradients. Pass a "
-            "floating-point dtype, or None for float32 and wider."
-        )
-    return jax.dtypes.canonicalize_dtype(dtype)
+def float_dtypes(name: str, dtypes: Prefix) -> Prefix:
+    """Checks a prefix tree of dtypes for gradients, in which `None` is the default."""
+
+    def check(path: jax.tree_util.KeyPath, dtype: DTypeLike) -> np.dtype:
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"{leaf_name(name, path)}={jnp.dtype(dtype).name} cannot hold "
+                "gradients. Pass a floating-point dtype, or None for the default."
+            )
+        return jax.dtypes.canonicalize_dtype(dtype)
+
+    return jax.tree.map_with_path(check, dtypes)
 
 
-def transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
+def transformation(
+    inner: optax.GradientTransformation, name: str = "inner"
+) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise TypeError(
-            f"`inner` is {describe(inner)}. Pass an optax transformation, such as "
+            f"`{name}` is {describe(inner)}. Pass an optax transformation, such as "
             "`optax.adam(1e-3)`."
         )
     return optax.with_extra_args_support(inner)
@@ -141,11 +144,11 @@ def transformation(inner: Any) -> optax.GradientTransformationExtraArgs:
 
 def broadcast_prefix(
     name: str,
-    prefix: Any,
+    prefix: Prefix,
     root: str,
-    tree: Any,
-    is_leaf: Callable[[Any], bool] | None = None,
-) -> list[Any]:
+    tree: PyTree,
+    is_leaf: IsLeaf | None = None,
+) -> list[Leaf]:
     """Gives each leaf of `tree` its entry in `prefix`, where `None` is an entry."""
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     try:
@@ -160,3 +163,21 @@ def broadcast_prefix(
         for entry, subtree in zip(entries, subtrees, strict=True)
         for _ in jax.tree.leaves(subtree, is_leaf)
     ]
+
+
+def mask(name: str, given: Mask, params: PyTree) -> list[bool]:
+    """Gives each leaf of `params` its flag, from a mask like `optax.masked`'s."""
+
+    def is_flag(x: Leaf) -> bool:
+        return isinstance(x, bool | np.bool_)
+
+    # An Equinox module of booleans is callable too, but it is a mask.
+    if callable(given) and not any(map(is_flag, jax.tree.leaves(given))):
+        given = given(params)
+    for path, entry in jax.tree.leaves_with_path(given):
+        if not is_flag(entry):
+            raise TypeError(
+                f"{leaf_name(name, path)} is {describe(entry)}. Pass a tree of Python "
+                "booleans, or a function from the parameters to one."
+            )
+    return [bool(x) for x in broadcast_prefix(name, given, "params", params)]

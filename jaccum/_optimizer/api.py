@@ -10,17 +10,19 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaccum import _accumulator, _checks, _gradients, _jit, _replicas, _sums
-from jaccum._accumulator import AccumulatorState, Offer
-from jaccum._arrays import cast_like, vary_like
-from jaccum._gate import gate
-from jaccum._lazy import holds_lazy
-from jaccum._loss import is_loss
-from jaccum._reduction import ReduceOp
-from jaccum._replicas import Axes, AxisName
-from jaccum._sparse import rows, slices
-from jaccum._sparse.buffer import is_buffer
-from jaccum._window import WindowState, is_window, new_window
+from jaccum._base import checks, jit, mapped
+from jaccum._base.arrays import cast_like, vary_like
+from jaccum._base.mapped import Axes, AxisName
+from jaccum._core import accumulator, align
+from jaccum._core import sums as _sums
+from jaccum._core.accumulator import AccumulatorState, Offer
+from jaccum._core.loss import is_loss
+from jaccum._core.rules import ReduceOp
+from jaccum._optimizer.gate import gate
+from jaccum._optimizer.lazy import holds_lazy
+from jaccum._optimizer.state import WindowState, is_window, new_window
+from jaccum._rows import merging, slices
+from jaccum._rows.buffer import is_buffer
 
 
 def accumulate(
@@ -78,25 +80,25 @@ def accumulate(
         0.0 False
         -2.5 True
     """
-    inner = _checks.transformation(inner)
-    dtype = _checks.sum_dtype(dtype)
-    _accumulator.check_per_row(per_row, bool(jax.tree.leaves(max_rows)))
+    inner = checks.transformation(inner)
+    dtype = checks.float_dtypes("dtype", dtype)
+    accumulator.check_per_row(per_row, bool(jax.tree.leaves(max_rows)))
     window = _Window(
         inner,
-        every if callable(every) else _checks.count("every", every),
+        every if callable(every) else checks.count("every", every),
         ReduceOp(reduction),
-        _replicas.as_axes(axis_name),
+        mapped.as_axes(axis_name),
         should_skip,
         per_row,
     )
     # Without this, every call made outside `jit` would compile the conditional again.
-    step = _jit.jit(window.step, _jit.is_array_or_float)
+    step = jit.Jitted(window.step, jit.is_array_or_float)
 
     def init(params: Any) -> WindowState:
-        accumulator = _accumulator.init(
+        empty = accumulator.init(
             params, dtype=dtype, axis_name=axis_name, max_rows=max_rows
         )
-        return new_window(accumulator, inner.init(params))
+        return new_window(empty, inner.init(params))
 
     def update(
         updates: Any,
@@ -112,9 +114,9 @@ def accumulate(
         offered = window.offer(updates, state, local_step, weight)
         if value is not None:
             value = value.value if is_loss(value) else value
-            _checks.scalar("value", value, "the loss", jnp.floating, jnp.integer)
-            value = jnp.asarray(value) if _checks.on_host(value) else value
-        flush = _checks.flag("flush", flush)
+            checks.scalar("value", value, "the loss", jnp.floating, jnp.integer)
+            value = jnp.asarray(value) if checks.on_host(value) else value
+        flush = checks.flag("flush", flush)
         return step(state, offered, params, value, flush, extra_args)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -134,14 +136,14 @@ class _Window:
     def offer(self, grads: Any, state: Any, local_step: Any, weight: Any) -> Offer:
         if not is_window(state):
             raise TypeError(
-                f"`state` is {_checks.describe(state)}. Pass the `WindowState` from "
+                f"`state` is {checks.describe(state)}. Pass the `WindowState` from "
                 "this transformation's `init`, or from `jaccum.from_multi_steps`."
             )
-        _accumulator.check_state(state.accumulator)
-        offered = _accumulator.offer(state.accumulator, grads, local_step, weight)
-        per_replica = _replicas.checked(_replicas.bound_axes(self.axes))
-        if not _checks.is_host_zero(offered.weight):
-            _gradients.refuse_presummed(offered.grads, per_replica)
+        accumulator.check_state(state.accumulator)
+        offered = accumulator.offer(state.accumulator, grads, local_step, weight)
+        per_replica = mapped.checked(mapped.bound_axes(self.axes))
+        if not checks.is_host_zero(offered.weight):
+            align.refuse_presummed(offered.grads, per_replica)
         return offered
 
     def step(
@@ -160,8 +162,8 @@ class _Window:
         offered = offered._replace(
             where=self._keeps(offered.grads, before.step, params)
         )
-        grads = _accumulator.add(before, offered)
-        values = _accumulator.add(
+        grads = accumulator.add(before, offered)
+        values = accumulator.add(
             before._replace(sum=state.value_sum, weight=state.value_weight),
             offered._replace(
                 grads=value, where=False if value is None else offered.where
@@ -171,7 +173,11 @@ class _Window:
         run = ready & (weight > 0)
         # Dividing out here fuses with the addition, so `inner` reads a finished
         # gradient from the sum's own buffer instead of from a temporary.
-        sums = _sums.divide_dense(grads.sum, jnp.where(run, weight, 1), self.reduction)
+        divisor = jnp.where(run, weight, 1)
+        sums = _sums.map_sums(
+            lambda x: x if is_buffer(x) else _sums.finish(x, divisor, self.reduction),
+            grads.sum,
+        )
 
         @jax.named_scope("jaccum.close_window")
         def close() -> tuple[Any, Any]:
@@ -181,10 +187,10 @@ class _Window:
                 offered.grads,
                 _params_or_none(sums, params),
             )
-            total_value, value_weight = _replicas.psum_scalars(
+            total_value, value_weight = mapped.psum_scalars(
                 [values.sum, values.weight], weight.dtype, self.axes
             )
-            mean = _sums.result(total_value, value_weight, self.reduction)
+            mean = _sums.finish(total_value, value_weight, self.reduction)
             extra = extra_args if value is None else {**extra_args, "value": mean}
             updates, new = self.inner.update(total, state.inner_state, params, **extra)
             updates = _spare_integers(updates, offered.grads, params)
@@ -195,11 +201,11 @@ class _Window:
             close,
             sums,
             (state.inner_state, state.last_value),
-            _replicas.varying(params),
+            mapped.varying(params),
         )
-        values = _accumulator.reset(values, ready, run)
+        values = accumulator.reset(values, ready, run)
         new_state = WindowState(
-            *_accumulator.reset(grads._replace(sum=sums), ready, run),
+            *accumulator.reset(grads._replace(sum=sums), ready, run),
             inner_state,
             updated=run,
             dropped=state.dropped + dropped,
@@ -214,10 +220,10 @@ class _Window:
             return None
         if self.should_skip is optax.skip_not_finite:
             # optax counts the bad values, in an int32 copy of the whole gradient.
-            leaves = jax.tree.leaves(rows.values_only(grads))
+            leaves = jax.tree.leaves(merging.values_only(grads))
             return jnp.all(jnp.array([jnp.isfinite(x).all() for x in leaves], bool))
-        skip, _ = self.should_skip(rows.values_only(grads), step, params)
-        return jnp.logical_not(_checks.flag("should_skip(...)[0]", skip))
+        skip, _ = self.should_skip(merging.values_only(grads), step, params)
+        return jnp.logical_not(checks.flag("should_skip(...)[0]", skip))
 
     def _agree(
         self, before: AccumulatorState, after: AccumulatorState, flush: Array
@@ -225,11 +231,11 @@ class _Window:
         """Returns readiness, total weight and drops, the same on every replica."""
         every = self.every
         if callable(every):
-            every = _checks.count("every(step)", every(before.step))
+            every = checks.count("every(step)", every(before.step))
         dtype = after.weight.dtype
         surplus = after.count.astype(dtype) - jnp.astype(every, dtype)
         dropped = 1 - (after.count - before.count)
-        surplus, flushes, weight, dropped = _replicas.psum_scalars(
+        surplus, flushes, weight, dropped = mapped.psum_scalars(
             [surplus, flush, after.weight, dropped], dtype, self.axes
         )
         return (surplus >= 0) | (flushes > 0), weight, dropped.astype(jnp.int32)
@@ -241,12 +247,12 @@ class _Window:
         if grad is not None and jnp.issubdtype(slices.dtype_of(grad), jnp.inexact):
             dtype = slices.dtype_of(grad)
         else:
-            dtype = param.dtype if _checks.is_inexact_array(param) else total.dtype
+            dtype = param.dtype if checks.is_inexact_array(param) else total.dtype
         if total.dtype.kind == "c" and dtype.kind != "c":
             dtype = total.dtype
         if not is_buffer(total):
             return total.astype(dtype)
-        taken = _sums.result(total, weight, self.reduction, self.per_row)
+        taken = _sums.finish(total, weight, self.reduction, self.per_row)
         taken = slices.IndexedSlices(
             taken.values.astype(dtype), taken.indices, taken.dense_shape
         )
@@ -268,7 +274,7 @@ def _spare_integers(updates: Any, grads: Any, params: Any) -> Any:
         path: jnp.zeros_like(x)
         for path, x in jax.tree.leaves_with_path(params)
         if path not in given
-        and _checks.is_numeric(x)
+        and checks.is_numeric(x)
         and not jnp.issubdtype(slices.dtype_of(x), jnp.inexact)
     }
     return jax.tree.map_with_path(integers.get, updates) if integers else updates
@@ -278,7 +284,7 @@ def _require_buffers(sums: Any, grads: Any) -> None:
     def check(path: Any, total: Any, grad: Any) -> None:
         if slices.is_slices(grad) and not is_buffer(total):
             raise ValueError(
-                f"{_checks.leaf_name('grads', path)} is `IndexedSlices`, but its sum "
+                f"{checks.leaf_name('grads', path)} is `IndexedSlices`, but its sum "
                 "is dense, so `lazy` would update every row. Give it a `max_rows` in "
                 "`accumulate`: the most distinct rows that one window can touch."
             )

@@ -1,15 +1,14 @@
 """Mapped axes, and the types that `shard_map`'s checks give to values."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import Tracer
+from jax.typing import ArrayLike
 
-AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
-Axes: TypeAlias = tuple[Any, ...]
+from jaccum._base.types import ArrayTree, Axes, Axis, AxisName, DType
 
 
 def as_axes(axis_name: AxisName) -> Axes:
@@ -43,7 +42,7 @@ def in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def varying(tree: Any) -> frozenset[Any]:
+def varying(tree: ArrayTree) -> frozenset[Axis]:
     """The axes over which some leaf is typed as differing between replicas."""
     return frozenset().union(
         *(
@@ -54,33 +53,33 @@ def varying(tree: Any) -> frozenset[Any]:
     )
 
 
-def checked(axes: Axes) -> frozenset[Any]:
+def checked(axes: Axes) -> frozenset[Axis]:
     """Those of `axes` that belong to a `shard_map` with its checks on."""
     return varying([lax.axis_index(axis) for axis in axes if is_bound(axis)])
 
 
-def vary(tree: Any, axes: Iterable[Any]) -> Any:
+def vary(tree: ArrayTree, axes: Iterable[Axis]) -> ArrayTree:
     """Types every leaf as differing over the checked `axes`. It costs nothing."""
     axes = frozenset(axes)
 
-    def cast(x: Any) -> Any:
+    def cast(x: Array) -> ArrayTree:
         missing = tuple(sorted(axes - varying(x), key=str))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
 
 
-def psum(tree: Any, axes: Axes) -> Any:
+def psum(tree: ArrayTree, axes: Axes) -> ArrayTree:
     return lax.psum(vary(tree, checked(axes)), axes) if axes else tree
 
 
-def psum_scalars(scalars: list[Any], dtype: Any, axes: Axes) -> list[Array]:
+def psum_scalars(scalars: list[ArrayLike], dtype: DType, axes: Axes) -> list[Array]:
     """Sums scalars over replicas as `dtype`, all in one collective."""
     arrays = [jnp.asarray(x).astype(dtype) for x in scalars]
     return list(psum(jnp.stack(arrays), axes)) if axes else arrays
 
 
-def concatenate(tree: Any, axes: Axes) -> Any:
+def concatenate(tree: ArrayTree, axes: Axes) -> ArrayTree:
     """Joins the replicas' leaves along axis 0. Every replica gets the result."""
     for axis in reversed(axes):
         checks = checked((axis,))
@@ -90,7 +89,7 @@ def concatenate(tree: Any, axes: Axes) -> Any:
 
 
 def first(x: Array, axes: Axes) -> Array:
-    """Replica 0's value of an array of integers, booleans or keys."""
+    """Replica 0's value of an array."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = first(jax.random.key_data(x), axes)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

@@ -11,11 +11,13 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
-from jaccum import _checks, _gradients, _replicas, _sums
-from jaccum._arrays import at_least_float32, promote
-from jaccum._reduction import ReduceOp
-from jaccum._replicas import Axes, AxisName
-from jaccum._sparse import buffer, slices
+from jaccum._base import checks, mapped
+from jaccum._base.arrays import at_least_float32, promote, sum_dtype
+from jaccum._base.mapped import Axes, AxisName
+from jaccum._core import align
+from jaccum._core import sums as _sums
+from jaccum._core.rules import ReduceOp
+from jaccum._rows import buffer, slices
 
 _logger = logging.getLogger("jaccum")
 
@@ -65,14 +67,15 @@ def init(
         >>> jaccum.init({"w": jnp.ones(2, jnp.bfloat16)}).sum
         {'w': Array([0., 0.], dtype=float32)}
     """
-    dtype = _checks.sum_dtype(dtype)
-    step = jnp.array(_checks.step("step", step)).astype(jnp.int32)
+    step = jnp.array(checks.step("step", step)).astype(jnp.int32)
     leaves, structure = jax.tree.flatten(params)
-    names = _checks.leaf_names("params", params)
-    dtypes = [_leaf_dtype(*leaf, dtype) for leaf in zip(names, leaves, strict=True)]
+    names = checks.leaf_names("params", params)
+    dtype = checks.float_dtypes("dtype", dtype)
+    chosen = leaves and checks.broadcast_prefix("dtype", dtype, "params", params)
+    dtypes = list(map(_leaf_dtype, names, leaves, chosen))
     weight_dtype = jnp.finfo(promote(jnp.float32, *map(at_least_float32, dtypes))).dtype
     # `optax.tree_map_params` passes a placeholder with no leaves to match.
-    limits = leaves and _checks.broadcast_prefix("max_rows", max_rows, "params", params)
+    limits = leaves and checks.broadcast_prefix("max_rows", max_rows, "params", params)
 
     def empty(name: str, leaf: Any, dtype: Any, limit: Any) -> Any:
         if limit is None:
@@ -83,12 +86,12 @@ def init(
                 f"`max_rows` covers {name}, a scalar, which has no rows. Pass a tree "
                 "with a number for each table and None for every other leaf."
             )
-        return buffer.empty(shape, _checks.size("max_rows", limit), dtype, weight_dtype)
+        return buffer.empty(shape, checks.size("max_rows", limit), dtype, weight_dtype)
 
     sums = structure.unflatten(map(empty, names, leaves, dtypes, limits))
-    sums, count, weight = _replicas.vary(
+    sums, count, weight = mapped.vary(
         (sums, jnp.zeros((), jnp.int32), jnp.zeros((), weight_dtype)),
-        _replicas.checked(_replicas.as_axes(axis_name)),
+        mapped.checked(mapped.as_axes(axis_name)),
     )
     return AccumulatorState(sums, count, step, weight)
 
@@ -96,24 +99,21 @@ def init(
 def _leaf_dtype(name: str, leaf: Any, dtype: Any) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct | Array):
         own = leaf.dtype
-    elif _checks.is_numeric(leaf):
+    elif checks.is_numeric(leaf):
         own = slices.dtype_of(leaf)
     else:
         raise TypeError(
-            f"{name} is {_checks.describe(leaf)}, but must be an array or a "
+            f"{name} is {checks.describe(leaf)}, but must be an array or a "
             "`ShapeDtypeStruct`. Replace such leaves with None, as `equinox.filter` "
             "does."
         )
-    if dtype is None:
-        return at_least_float32(own)
-    is_complex = jnp.issubdtype(own, jnp.complexfloating)
-    return promote(dtype, jnp.complex64) if is_complex else dtype
+    return sum_dtype(own, dtype)
 
 
 def _check_type(state: Any) -> None:
     if not isinstance(state, AccumulatorState):
         raise TypeError(
-            f"`state` is {_checks.describe(state)}. Pass the `AccumulatorState` from "
+            f"`state` is {checks.describe(state)}. Pass the `AccumulatorState` from "
             "`jaccum.init` or `jaccum.apply`; `take` returns it third."
         )
 
@@ -153,12 +153,12 @@ def offer(
     state: AccumulatorState, grads: Any, local_step: Any, weight: Any, where: Any = None
 ) -> Offer:
     """Runs the checks that need host values, which are gone once `add` is traced."""
-    weight = None if weight is None else _checks.weight(weight, state.weight.dtype)
+    weight = None if weight is None else checks.weight(weight, state.weight.dtype)
     return Offer(
-        _gradients.align(state.sum, grads, weightless=_checks.is_host_zero(weight)),
-        None if local_step is None else _checks.step("local_step", local_step),
+        align.align(state.sum, grads, weightless=checks.is_host_zero(weight)),
+        None if local_step is None else checks.step("local_step", local_step),
         weight,
-        None if where is None else _checks.flag("where", where),
+        None if where is None else checks.flag("where", where),
     )
 
 
@@ -228,9 +228,9 @@ def apply(
     """
     check_state(state)
     offered = offer(state, grads, local_step, weight, where)
-    if _replicas.in_shard_map() and not _checks.is_host_zero(offered.weight):
-        per_replica = _replicas.varying((state.count, offered.weight, offered.where))
-        _gradients.refuse_presummed(offered.grads, per_replica, state.sum)
+    if mapped.in_shard_map() and not checks.is_host_zero(offered.weight):
+        per_replica = mapped.varying((state.count, offered.weight, offered.where))
+        align.refuse_presummed(offered.grads, per_replica, state.sum)
     return _add(state, offered)
 
 
@@ -238,10 +238,7 @@ def finish(
     sums: Any, weight: Array, reduction: ReduceOp, axes: Axes, per_row: bool = False
 ) -> Any:
     """The gradient in all replicas' `sums`, given the `weight` of them all."""
-    return _sums.map_sums(
-        lambda total: _sums.result(total, weight, reduction, per_row),
-        _sums.over_replicas(sums, axes),
-    )
+    return _sums.finish(_sums.over_replicas(sums, axes), weight, reduction, per_row)
 
 
 def reset(state: AccumulatorState, when: Any, advance: Any) -> AccumulatorState:
@@ -265,7 +262,7 @@ def _take(
     axes: Axes,
     per_row: bool,
 ) -> tuple[Any, Array, AccumulatorState]:
-    count, weight = _replicas.psum_scalars(
+    count, weight = mapped.psum_scalars(
         [state.count, state.weight], state.weight.dtype, axes
     )
     ready = count >= jnp.astype(num_required, count.dtype)
@@ -314,17 +311,17 @@ def take(
     """
     check_state(state)
     check_per_row(per_row, has_buffers(state))
-    num_required = _checks.count("num_required", num_required)
-    axes = _replicas.bound_axes(axis_name)
-    _refuse_shared_sum(state.sum, _replicas.checked(axes))
+    num_required = checks.count("num_required", num_required)
+    axes = mapped.bound_axes(axis_name)
+    _refuse_shared_sum(state.sum, mapped.checked(axes))
     return _take(state, num_required, ReduceOp(reduction), axes, per_row)
 
 
 def _refuse_shared_sum(sums: Any, axes: frozenset[Any]) -> None:
     for path, total in jax.tree.leaves_with_path(sums, buffer.is_buffer):
-        if missing := sorted(axes - _replicas.varying(total), key=str):
+        if missing := sorted(axes - mapped.varying(total), key=str):
             raise ValueError(
-                f"{_checks.leaf_name('state.sum', path)} does not vary over "
+                f"{checks.leaf_name('state.sum', path)} does not vary over "
                 f"{missing[0]!r}, so reducing it would count it once per replica. If "
                 "the gradients are already summed, leave `axis_name` out. Otherwise "
                 "pass it to `init` too, and differentiate with respect to "
@@ -350,7 +347,7 @@ def num_accumulated(state: AccumulatorState, *, axis_name: AxisName = None) -> A
         1
     """
     _check_type(state)
-    return _replicas.psum(state.count, _replicas.bound_axes(axis_name))
+    return mapped.psum(state.count, mapped.bound_axes(axis_name))
 
 
 def set_global_step(state: AccumulatorState, step: ArrayLike) -> AccumulatorState:
@@ -372,7 +369,7 @@ def set_global_step(state: AccumulatorState, step: ArrayLike) -> AccumulatorStat
         0
     """
     _check_type(state)
-    new = jnp.astype(_checks.step("step", step), jnp.int32)
+    new = jnp.astype(checks.step("step", step), jnp.int32)
     if not any(isinstance(x, Tracer) for x in (step, state.step)):
         with jax.ensure_compile_time_eval():
             old, wanted = int(jnp.max(state.step)), int(jnp.asarray(step))

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaccum._arrays import at_least_float32, explicit_sharding, replicate
-from jaccum._sparse.slices import IndexedSlices, canonical, is_sparse
+from jaccum._base.arrays import at_least_float32, explicit_sharding, replicate
+from jaccum._rows.slices import IndexedSlices, canonical, is_sparse
 
 
 def assign_slots(indices: Array, size: int, num_rows: int) -> tuple[Array, Array]:

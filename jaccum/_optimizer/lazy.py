@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaccum import _checks, _jit
-from jaccum._arrays import promote
-from jaccum._sparse import elementwise, rows, slices
-from jaccum._sparse.slices import IndexedSlices, is_slices, is_sparse
-from jaccum._window import WindowState
+from jaccum._base import checks, jit
+from jaccum._base.arrays import promote
+from jaccum._optimizer.state import WindowState
+from jaccum._programs import elementwise
+from jaccum._rows import merging, slices
+from jaccum._rows.slices import IndexedSlices, is_slices, is_sparse
 
 _ACCUMULATORS = (WindowState, optax.MultiStepsState, optax.ApplyEvery)
 
@@ -53,7 +54,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         >>> jaccum.apply_updates(table, updates).tolist()
         [0.0, 0.0, -1.0, 0.0]
     """
-    inner = _checks.transformation(inner)
+    inner = checks.transformation(inner)
 
     def init(params: Any) -> LazyState:
         state = inner.init(params)
@@ -68,7 +69,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def lazy_update(grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
         return _update_rows(inner, grads, state, params, extra_args)
 
-    compiled = _jit.jit(lazy_update, _jit.is_array_or_float)
+    compiled = jit.Jitted(lazy_update, jit.is_array_or_float)
 
     def update(
         updates: Any, state: Any, params: Any = None, **extra_args: Any
@@ -84,16 +85,16 @@ def _update_rows(
     inner: Any, grads: Any, state: Any, params: Any, extra_args: Any
 ) -> tuple[Any, Any]:
     leaves, structure = jax.tree.flatten(grads, is_sparse)
-    tables = {i: rows.merge(x) for i, x in enumerate(leaves) if is_sparse(x)}
+    tables = {i: merging.merge(x) for i, x in enumerate(leaves) if is_sparse(x)}
     if not tables:
         return inner.update(grads, state, params, **extra_args)
-    names = _checks.leaf_names("grads", grads, is_sparse)
+    names = checks.leaf_names("grads", grads, is_sparse)
     by_name = {names[i]: table for i, table in tables.items()}
 
     # For each leaf of the state and the parameters: the table whose rows it follows.
     held, held_structure = jax.tree.flatten((state, params))
     owners = _state_owners(inner, grads, by_name, state)
-    owners += [by_name.get(name) for name in _checks.leaf_names("grads", params)]
+    owners += [by_name.get(name) for name in checks.leaf_names("grads", params)]
     followers = {i: table for i, table in enumerate(owners) if table is not None}
     for i, table in followers.items():
         if jnp.shape(held[i])[:1] != table.dense_shape[:1]:
@@ -103,7 +104,7 @@ def _update_rows(
             )
 
     grad_rows = {i: table.values for i, table in tables.items()}
-    held_rows = {i: rows.get_rows(held[i], t.indices) for i, t in followers.items()}
+    held_rows = {i: merging.get_rows(held[i], t.indices) for i, t in followers.items()}
 
     def update(grad_rows: Any, held_rows: Any) -> Any:
         state, params = held_structure.unflatten(_replace(held, held_rows))
@@ -121,7 +122,7 @@ def _update_rows(
     new, state_structure = jax.tree.flatten(new_state)
     for i, table in followers.items():
         if i < len(new):
-            new[i] = rows.set_rows(held[i], table.indices, new[i])
+            new[i] = merging.set_rows(held[i], table.indices, new[i])
     return structure.unflatten(update_leaves), state_structure.unflatten(new)
 
 
@@ -140,7 +141,7 @@ def _state_owners(
 
     def state_shapes(growth: dict[str, int]) -> list[tuple[int, ...]]:
         def stand_in(path: Any, x: Any) -> Any:
-            extra = growth.get(_checks.leaf_name("grads", path))
+            extra = growth.get(checks.leaf_name("grads", path))
             if extra is None:
                 return slices.to_dense(x)
             num_rows, *row = slices.shape_of(x)
@@ -192,7 +193,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
             return param
         if not is_slices(update):
             return optax.apply_updates(param, slices.to_dense(update))
-        name = _checks.leaf_name("updates", path)
+        name = checks.leaf_name("updates", path)
         slices.check_slices(name, update)
         if update.dense_shape != jnp.shape(param):
             raise ValueError(
@@ -211,7 +212,7 @@ def _add_update(table: Any, update: IndexedSlices) -> Any:
     if table.dtype == update.values.dtype and table.dtype.itemsize >= 4:
         return slices.add_rows(table, slices.canonical(update))
     # A narrow row is rounded once, after the whole update is added, as optax does.
-    merged = rows.merge(update)
+    merged = merging.merge(update)
     dtype = promote(table.dtype, merged.values.dtype)
-    old = rows.get_rows(table, merged.indices).astype(dtype)
-    return rows.set_rows(table, merged.indices, old + merged.values.astype(dtype))
+    old = merging.get_rows(table, merged.indices).astype(dtype)
+    return merging.set_rows(table, merged.indices, old + merged.values.astype(dtype))

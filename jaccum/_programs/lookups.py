@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum import _replicas
-from jaccum._arrays import vary_like
-from jaccum._sparse import primitives
-from jaccum._sparse.rows import join
-from jaccum._sparse.slices import IndexedSlices
+from jaccum._base import mapped
+from jaccum._base.arrays import vary_like
+from jaccum._programs import jaxprs
+from jaccum._rows.merging import join
+from jaccum._rows.slices import IndexedSlices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ def value_and_grad(
     Returns:
         `aux`, the gradients of the tables as rows, and the gradient of `dense`.
     """
-    program, structure = primitives.trace(fun, tables, dense)
+    program, structure = jaxprs.trace(fun, tables, dense)
     markers = [_Table(name, tables[name]) for name in sorted(tables)]
 
     def tapped(taps: _ByEquation, dense: Any) -> tuple[Array, Any]:
@@ -88,56 +88,56 @@ def _table_grad(table: Array, parts: list[tuple[Array, Array]]) -> IndexedSlices
     slices = [IndexedSlices(g, i, table.shape) for i, g in (none, *parts)]
     grad = join(slices, table.shape)
     # Under `shard_map`'s checks, a replicated table gets all replicas' gradients.
-    shared = _replicas.varying(grad) - _replicas.varying(table)
-    grad = _replicas.concatenate(grad, tuple(sorted(shared, key=str)))
-    return _replicas.vary(grad, _replicas.varying(table))
+    shared = mapped.varying(grad) - mapped.varying(table)
+    grad = mapped.concatenate(grad, tuple(sorted(shared, key=str)))
+    return mapped.vary(grad, mapped.varying(table))
 
 
 def _run(
-    program: primitives.Program, args: Sequence[Any], taps: _ByEquation
+    program: jaxprs.Program, args: Sequence[Any], taps: _ByEquation
 ) -> tuple[list[Any], _ByEquation]:
     env = {**program.constants, **dict(zip(program.inputs, args, strict=True))}
     reads = {}
     for position, eqn in enumerate(program.equations):
-        inputs = [primitives.read(env, atom) for atom in eqn.invars]
+        inputs = [jaxprs.read(env, atom) for atom in eqn.invars]
         if any(isinstance(x, _Table) for x in inputs):
             outputs, reads[position] = _use_table(eqn, inputs, taps.get(position))
         else:
-            outputs = primitives.bind(eqn, inputs)
+            outputs = jaxprs.bind(eqn, inputs)
         env.update(zip(eqn.outvars, outputs, strict=True))
-    return [primitives.read(env, atom) for atom in program.outputs], reads
+    return [jaxprs.read(env, atom) for atom in program.outputs], reads
 
 
 def _use_table(eqn: Any, inputs: list[Any], tap: Any) -> tuple[list[Any], Any]:
-    if primitives.is_call(eqn):
-        return _run(primitives.body(eqn), inputs, tap or {})
-    if (options := primitives.remat_options(eqn)) is not None:
-        return _remat(primitives.body(eqn), options, inputs, tap or {})
-    if scan := primitives.as_scan(eqn):
-        return _scan(primitives.body(eqn), scan, inputs, tap or {})
+    if jaxprs.is_call(eqn):
+        return _run(jaxprs.body(eqn), inputs, tap or {})
+    if (options := jaxprs.remat_options(eqn)) is not None:
+        return _remat(jaxprs.body(eqn), options, inputs, tap or {})
+    if scan := jaxprs.as_scan(eqn):
+        return _scan(jaxprs.body(eqn), scan, inputs, tap or {})
     table, *rest = inputs
-    _no_tables(rest, f"`{primitives.name(eqn)}`")
-    if primitives.is_identity(eqn) and not rest:
-        (array,) = primitives.bind(eqn, [table.array])
+    _no_tables(rest, f"`{jaxprs.name(eqn)}`")
+    if jaxprs.is_identity(eqn) and not rest:
+        (array,) = jaxprs.bind(eqn, [table.array])
         return [dataclasses.replace(table, array=array)], None
-    if (dtype := primitives.float_cast(eqn)) is not None:
+    if (dtype := jaxprs.float_cast(eqn)) is not None:
         return [dataclasses.replace(table, casts=(*table.casts, dtype))], None
-    lookup = primitives.as_lookup(eqn, inputs)
+    lookup = jaxprs.as_lookup(eqn, inputs)
     if lookup is None:
-        _refuse(table, f"`{primitives.name(eqn)}`")
-    (out,) = primitives.bind(eqn, [table.array, *rest])
+        _refuse(table, f"`{jaxprs.name(eqn)}`")
+    (out,) = jaxprs.bind(eqn, [table.array, *rest])
     last = tuple(range(out.ndim - len(lookup.row_axes), out.ndim))
-    rows = jnp.moveaxis(primitives.outside(out), lookup.row_axes, last)
+    rows = jnp.moveaxis(jaxprs.outside(out), lookup.row_axes, last)
     if tap is not None:
-        out = primitives.add_inside(eqn, out, jnp.moveaxis(tap, last, lookup.row_axes))
-    with primitives.context(eqn):
+        out = jaxprs.add_inside(eqn, out, jnp.moveaxis(tap, last, lookup.row_axes))
+    with jaxprs.context(eqn):
         for dtype in table.casts:
             out = out.astype(dtype)
     return [out], _Read(table.name, vary_like(lookup.indices, rows), rows)
 
 
 def _remat(
-    body: primitives.Program, options: Any, inputs: list[Any], taps: _ByEquation
+    body: jaxprs.Program, options: Any, inputs: list[Any], taps: _ByEquation
 ) -> tuple[list[Any], _ByEquation]:
     tables = {}  # NNX returns a module's state, tables and all.
 
@@ -153,7 +153,7 @@ def _remat(
 
 
 def _scan(
-    body: primitives.Program, scan: primitives.Scan, inputs: list[Any], taps: Any
+    body: jaxprs.Program, scan: jaxprs.Scan, inputs: list[Any], taps: Any
 ) -> tuple[list[Any], _ByEquation]:
     consts = inputs[: scan.num_consts]
     moving = _no_tables(inputs[scan.num_consts :], "the carry or `xs` of a `scan`")

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaccum._sparse import primitives
+from jaccum._programs import jaxprs
 
 
 def refuse(reason: str) -> NoReturn:
@@ -28,12 +28,12 @@ def check(update: Callable[[Any, Any], Any], grads: Any, held: Any) -> None:
     taken = {n for x in jax.tree.leaves((grads, held)) for n in x.shape[1:]}
     counts = [n for n in (7919, 7927, 7933, 7937, 7949) if n not in taken][:2]
 
-    def trace(count: int) -> primitives.Program:
+    def trace(count: int) -> jaxprs.Program:
         args = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype),
             (grads, held),
         )
-        return primitives.trace(update, *args)[0]
+        return jaxprs.trace(update, *args)[0]
 
     programs = [trace(count) for count in counts]
     marks = [False] * len(jax.tree.leaves(grads)) + [True] * len(jax.tree.leaves(held))
@@ -42,7 +42,7 @@ def check(update: Callable[[Any, Any], Any], grads: Any, held: Any) -> None:
         refuse("depends on the number of rows, as a mean over a table does")
 
 
-def _follow(program: primitives.Program, marks: list[bool], rows: int) -> None:
+def _follow(program: jaxprs.Program, marks: list[bool], rows: int) -> None:
     """Follows the values that come from the parameters' or the state's rows."""
     marked = {var for var, mark in zip(program.inputs, marks, strict=True) if mark}
 
@@ -50,27 +50,27 @@ def _follow(program: primitives.Program, marks: list[bool], rows: int) -> None:
         return rows in var.aval.shape
 
     for eqn in program.equations:
-        inputs = [not primitives.is_literal(x) and x in marked for x in eqn.invars]
-        traversed = primitives.axes_traversed(eqn)
+        inputs = [not jaxprs.is_literal(x) and x in marked for x in eqn.invars]
+        traversed = jaxprs.axes_traversed(eqn)
         if any(eqn.invars[0].aval.shape[axis] == rows for axis in traversed):
-            refuse(f"runs `{primitives.name(eqn)}` along a table's rows")
-        inner = primitives.subprograms(eqn)
+            refuse(f"runs `{jaxprs.name(eqn)}` along a table's rows")
+        inner = jaxprs.subprograms(eqn)
         for sub in inner:
             # Calls and branches take the last operands. Loops feed values back.
-            if primitives.is_call(eqn) or primitives.is_branch(eqn):
+            if jaxprs.is_call(eqn) or jaxprs.is_branch(eqn):
                 _follow(sub, inputs[len(inputs) - len(sub.inputs) :], rows)
             else:
                 _follow(sub, [any(inputs) and has_rows(x) for x in sub.inputs], rows)
         if any(inputs):
             if not inner and any(x.aval.shape.count(rows) != 1 for x in eqn.outvars):
-                refuse(f"combines a table's rows in `{primitives.name(eqn)}`")
+                refuse(f"combines a table's rows in `{jaxprs.name(eqn)}`")
             marked.update(filter(has_rows, eqn.outvars))
 
 
-def _outline(program: primitives.Program) -> Iterator[Any]:
+def _outline(program: jaxprs.Program) -> Iterator[Any]:
     """A program's operations and literals, without its shapes."""
     for eqn in program.equations:
-        literals = filter(primitives.is_literal, eqn.invars)
-        yield primitives.name(eqn), [np.asarray(x.val).tobytes() for x in literals]
-        for sub in primitives.subprograms(eqn):
+        literals = filter(jaxprs.is_literal, eqn.invars)
+        yield jaxprs.name(eqn), [np.asarray(x.val).tobytes() for x in literals]
+        for sub in jaxprs.subprograms(eqn):
             yield from _outline(sub)

@@ -1,0 +1,1 @@
+"""What everything uses: checks, array types, mapped axes and compilation."""

@@ -1,0 +1,39 @@
+"""Names for the things that Python's types cannot spell."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import jax
+
+PyTree: TypeAlias = Any
+"""Nested containers, with leaves of any kind."""
+
+ArrayTree: TypeAlias = Any
+"""A pytree whose leaves are arrays, or sparse arrays."""
+
+Leaf: TypeAlias = Any
+"""One leaf of a pytree, before anything has checked what it is."""
+
+Prefix: TypeAlias = Any
+"""One setting for a whole pytree, or a tree of settings for its subtrees."""
+
+Mask: TypeAlias = Any
+"""A prefix tree of booleans, or a function from the parameters to one."""
+
+Total: TypeAlias = Any
+"""What a rule has combined so far: an array, or a tuple of arrays."""
+
+Shaped: TypeAlias = Any
+"""An array, or anything else that has an array's shape and dtype."""
+
+DType: TypeAlias = Any
+"""A NumPy dtype, one of JAX's scalar types, or the dtype of a random key."""
+
+Fun: TypeAlias = Callable[..., PyTree]
+"""A user's function."""
+
+Axis: TypeAlias = Any
+Axes: TypeAlias = tuple[Axis, ...]
+AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
+IsLeaf: TypeAlias = Callable[[Leaf], bool]
+Path: TypeAlias = jax.tree_util.KeyPath

@@ -1,0 +1,1 @@
+"""What adds, drops, divides and resets."""

@@ -1,0 +1,304 @@
+"""The ways to combine values. Nothing else adds, divides or joins replicas.
+
+Gradients, losses, metrics and state all go through a rule, so a new kind of leaf is a
+new rule here, and no new branch in a front end. `row_rules` has those for sparse rows.
+"""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaccum._base import arrays, mapped
+from jaccum._base.arrays import along_rows, at_least_float32, promote
+from jaccum._base.types import Axes, DType, Shaped, Total
+
+
+class ReduceOp(str, enum.Enum):  # noqa: UP042 - the public base classes are fixed.
+    """A sum or a weighted mean.
+
+    Every `reduction=` takes a member, or its name as a string in any case.
+
+    Examples:
+        >>> jaccum.ReduceOp("Mean") is jaccum.ReduceOp.MEAN
+        True
+    """
+
+    SUM = "sum"
+    MEAN = "mean"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "ReduceOp":
+        for member in cls:
+            if isinstance(value, str) and value.lower() == member.value:
+                return member
+        raise ValueError(
+            f"reduction={value!r} is not a reduction. Pass 'mean' or 'sum', or a "
+            "member of `jaccum.ReduceOp`."
+        )
+
+
+@jax.custom_jvp
+def _product(x: Array, weight: Array) -> Array:
+    return weight * jnp.where(weight == 0, 0, x)
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Total:
+    (x, weight), (dx, dweight) = primals, tangents
+    # At weight 0 a finite `x` still is the derivative with respect to the weight.
+    slope = jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
+    return _product(x, weight), weight * jnp.where(weight == 0, 0, dx) + dweight * slope
+
+
+def weigh(x: Array, weight: Array) -> Array:
+    """`weight * x` in at least float32. At weight 0 it is zero, even for NaN."""
+    wide = at_least_float32(x.dtype)
+    if arrays.unreduced(x):  # No element of it can be looked at, only scaled.
+        return x.astype(wide) * arrays.reduced_like(weight.astype(wide), x)
+    return _product(x.astype(wide), along_rows(weight.astype(wide), x))
+
+
+def divide(total: Array, weight: Array) -> Array:
+    """Divides a sum by its weight. One of weight 0 is zero, and stays so."""
+    wide = promote(at_least_float32(total.dtype), weight.dtype)
+    divisor = along_rows(jnp.where(weight == 0, 1, weight), total)
+    return (total.astype(wide) / divisor.astype(wide)).astype(total.dtype)
+
+
+def fill(tree: Total, when: Array, value: float) -> Total:
+    """Overwrites by selecting, because multiplying by zero would keep a NaN."""
+    return jax.tree.map(
+        lambda x: jnp.where(along_rows(when, x), x.dtype.type(value), x), tree
+    )
+
+
+class Rule:
+    """How values combine: over microbatches first, and then over replicas."""
+
+    def start(self, like: Shaped) -> Total:
+        """The total of no values, for values that are typed as `like`."""
+        raise NotImplementedError
+
+    def add(self, total: Total, x: Total, weight: Array | None, index: Array) -> Total:
+        """Adds value number `index`. A weight of `None` is 1, and costs nothing."""
+        raise NotImplementedError
+
+    def join(self, total: Total, axes: Axes) -> Total:
+        """Combines the replicas' totals."""
+        return total
+
+    def finish(self, total: Total, weight: Array) -> Total:
+        """Turns a total into the result, given the weight of all that is in it."""
+        return total
+
+    def credit(self, cotangent: Total, total: Total, index: Array) -> Total:
+        """The part of a total's cotangent that goes to value number `index`."""
+        return cotangent
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum(Rule):
+    """A weighted sum, in `dtype` or else in that of the values."""
+
+    dtype: DType = None
+
+    def start(self, like: Shaped) -> Array:
+        return arrays.full_like(like, 0, self.dtype)
+
+    def add(
+        self, total: Array, x: Array, weight: Array | None, index: Array | None = None
+    ) -> Array:
+        exact = not jnp.issubdtype(total.dtype, jnp.inexact)
+        wide = total.dtype if exact else at_least_float32(total.dtype)
+        x = arrays.shard_like(jnp.astype(x, wide), total)
+        x = x if weight is None else weigh(x, weight)
+        return (total.astype(wide) + x).astype(total.dtype)
+
+    def join(self, total: Array, axes: Axes) -> Array:
+        return mapped.psum(total, axes)
+
+    def pool(self, totals: Total) -> Total:
+        """Like `join`, for totals that are stacked along axis 0."""
+        return jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), totals)
+
+    def clear(self, total: Total, when: Array) -> Total:
+        return fill(total, when, 0)
+
+
+class Mean(Sum):
+    """A weighted mean."""
+
+    def finish(self, total: Array, weight: Array) -> Array:
+        return divide(total, weight)
+
+
+def of_reduction(reduction: ReduceOp, dtype: DType = None) -> Sum:
+    return Mean(dtype) if reduction is ReduceOp.MEAN else Sum(dtype)
+
+
+class Best(NamedTuple):
+    """An extreme, and for its derivative the number of the value that it came from."""
+
+    value: Array
+    source: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Extreme(Rule):
+    """The element-wise maximum or minimum. A NaN wins, unless its weight is 0."""
+
+    largest: bool
+    dtype: DType = None
+
+    def _worst(self, dtype: DType) -> Total:
+        if dtype == jnp.bool_:
+            return not self.largest
+        if jnp.issubdtype(dtype, jnp.integer):
+            return jnp.iinfo(dtype).min if self.largest else jnp.iinfo(dtype).max
+        return -jnp.inf if self.largest else jnp.inf
+
+    def start(self, like: Shaped) -> Best:
+        dtype = self.dtype or like.dtype
+        if jnp.issubdtype(dtype, jnp.inexact):  # Most 8-bit floats have no infinity.
+            dtype = at_least_float32(dtype)
+        value = arrays.full_like(like, self._worst(dtype), dtype)
+        return Best(value, arrays.full_like(like, -1, jnp.int32))
+
+    def wins(self, x: Array, best: Array, weight: Array | None) -> Array:
+        beats = (x > best if self.largest else x < best) | (x != x)
+        return beats if weight is None else beats & (weight != 0)
+
+    def add(self, total: Best, x: Array, weight: Array | None, index: Array) -> Best:
+        x = arrays.shard_like(x.astype(total.value.dtype), total.value)
+        wins = self.wins(x, total.value, weight)
+        return Best(
+            jnp.where(wins, x, total.value), jnp.where(wins, index, total.source)
+        )
+
+    def over(self, x: Array, axes: Axes) -> Array:
+        """The replicas' extreme. Unlike `pmax`, this has a derivative."""
+        every = mapped.concatenate(x[None], axes)
+        return every.max(0) if self.largest else every.min(0)
+
+    def join(self, total: Best, axes: Axes) -> Best:
+        return total._replace(value=self.over(total.value, axes))
+
+    def finish(self, total: Best, weight: Array) -> Array:
+        return total.value
+
+    def credit(self, cotangent: Best, total: Best, index: Array) -> Best:
+        mine = jnp.where(total.source == index, cotangent.value, 0)
+        return cotangent._replace(value=mine)
+
+
+MAX, MIN = Extreme(largest=True), Extreme(largest=False)
+
+
+class Largest(NamedTuple):
+    """A `keep_max` leaf of a sum: the largest gradient so far, or -inf."""
+
+    value: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepMax(Rule):
+    """The largest gradient of a positive weight, or zero if there was none."""
+
+    dtype: DType = None
+
+    def start(self, like: Shaped) -> Largest:
+        return Largest(arrays.full_like(like, -jnp.inf, self.dtype))
+
+    def add(
+        self, total: Largest, x: Array, weight: Array | None, index: Array | None = None
+    ) -> Largest:
+        x = arrays.shard_like(jnp.astype(x, total.value.dtype), total.value)
+        return Largest(jnp.where(MAX.wins(x, total.value, weight), x, total.value))
+
+    def join(self, total: Largest, axes: Axes) -> Largest:
+        return Largest(MAX.over(total.value, axes))
+
+    def finish(self, total: Largest, weight: Array) -> Array:
+        return jnp.where(total.value == -jnp.inf, 0, total.value)
+
+    def pool(self, totals: Total) -> Total:
+        return jax.tree.map(lambda x: x.max(0), totals)
+
+    def clear(self, total: Total, when: Array) -> Total:
+        return fill(total, when, -jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack(Rule):
+    """One entry for each of `count` values. Replicas keep their own."""
+
+    count: int
+
+    def start(self, like: Shaped) -> Array:
+        return lax.broadcast(arrays.full_like(like, 0), (self.count,))
+
+    def add(self, total: Array, x: Array, weight: Array | None, index: Array) -> Array:
+        x = arrays.shard_like(x[None], total)
+        return lax.dynamic_update_slice_in_dim(total, x, index, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Concat(Rule):
+    """Puts rows back where they were taken from. Replicas keep their own.
+
+    The whole has `shards` runs of `length` rows along `axis`, and value number `i` has
+    some rows of each run, from `i * stride` on.
+    """
+
+    shards: int
+    length: int
+    stride: int
+    axis: int = 0
+
+    def _by_shard(self, x: Array) -> Array:
+        if self.shards == 1:
+            return jnp.expand_dims(arrays.replicate(x, self.axis), self.axis)
+        sizes = self.shards, x.shape[self.axis] // self.shards
+        return arrays.regroup(x, self.axis, 1, sizes)
+
+    def _flat(self, x: Array) -> Array:
+        rows = self.shards * x.shape[self.axis + 1]
+        return arrays.regroup(x, self.axis, 2, (rows,))
+
+    def take(self, whole: Array, index: Array, size: int) -> Array:
+        """Value number `index` of `whole`, with `size` rows from each run."""
+        view, start = self._by_shard(whole), index * self.stride
+        return self._flat(lax.dynamic_slice_in_dim(view, start, size, self.axis + 1))
+
+    def start(self, like: Shaped) -> Array:
+        part = self._by_shard(arrays.full_like(like, 0))
+        before, after = part.shape[: self.axis + 1], part.shape[self.axis + 2 :]
+        return arrays.full_like(part, 0, shape=(*before, self.length, *after))
+
+    def add(self, total: Array, x: Array, weight: Array | None, index: Array) -> Array:
+        part, start = arrays.shard_like(self._by_shard(x), total), index * self.stride
+        return lax.dynamic_update_slice_in_dim(total, part, start, self.axis + 1)
+
+    def finish(self, total: Array, weight: Array) -> Array:
+        return self._flat(total)
+
+
+def join_state(rule: str | None, old: Array, new: Array, axes: Axes) -> Array:
+    """One value for all replicas, of state that each has taken from `old` to `new`."""
+    inexact = jnp.issubdtype(new.dtype, jnp.inexact)
+    if rule is None and not inexact:
+        return mapped.first(new, axes)
+    wide = at_least_float32(new.dtype) if inexact else new.dtype
+    if rule in ("max", "min"):
+        joined = (MAX if rule == "max" else MIN).over(new.astype(wide), axes)
+    elif rule == "sum":
+        old = old.astype(wide)
+        start = mapped.first(old, axes) if mapped.varying(old) & {*axes} else old
+        joined = start + mapped.psum(new.astype(wide) - old, axes)
+    else:
+        joined = mapped.psum(new.astype(wide), axes) / lax.axis_size(axes)
+    return joined.astype(new.dtype)

@@ -1,0 +1,1 @@
+"""Many calls, one update: the optax transformations."""
