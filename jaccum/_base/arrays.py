@@ -84,6 +84,22 @@ def to_memory(x: Array, space: jax.memory.Space) -> Array:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
+def on_device(tree: ArrayTree) -> ArrayTree:
+    """Brings the arrays that live in host memory to where they can be computed on."""
+
+    def fetch(x: Array) -> Array:
+        return to_memory(x, jax.memory.Space.Device) if isinstance(x, Array) else x
+
+    return jax.tree.map(fetch, tree)
+
+
+def store_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
+    """Undoes `on_device`: gives each leaf the memory space of its counterpart."""
+    return jax.tree.map(
+        lambda x, model: to_memory(x, jax.typeof(model).memory_space), tree, like
+    )
+
+
 def shard_like(x: Array, like: Shaped) -> Array:
     """Gives `x` the memory space and the Explicit sharding of `like`."""
     x = to_memory(x, jax.typeof(like).memory_space)

@@ -201,7 +201,19 @@ MAX, MIN = Extreme(largest=True), Extreme(largest=False)
 class Largest(NamedTuple):
     """A `keep_max` leaf of a sum: the largest gradient so far, or -inf."""
 
-    value: Array
+    largest: Array  # A field named "value" would answer `optax.tree.get`.
+
+    @property
+    def value(self) -> Array:
+        return self.largest
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.largest.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.largest.dtype
 
 
 @dataclasses.dataclass(frozen=True)
