@@ -9,8 +9,8 @@ import numpy as np
 import optax
 
 import jaccum
-from benchmarks import harness
-from benchmarks.harness import Step, race, table
+from benchmarks import harness, hlo
+from benchmarks.harness import Step, gib, race, table
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import finetune
@@ -72,12 +72,6 @@ def gradient(contestant, weights, batch):
     )
 
 
-def peak_gib(step):
-    m = step.compiled.memory_analysis()
-    held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-    return f"{(held + step.temporaries) / 2**30:.2f} GiB"
-
-
 def main():
     harness.print_machine()
     weights, config, tokenizer = finetune.load_model("distilbert/distilgpt2")
@@ -97,7 +91,7 @@ def main():
     table(
         ["One update", "Gradient's relative error", "Peak memory", "Time"],
         [
-            (n, f"{e:.1e}" if e else 0, peak_gib(s), f"{t:.1f} s")
+            (n, f"{e:.1e}" if e else 0, gib(hlo.peak(s.compiled)), f"{t:.1f} s")
             for n, e, s, t in results
         ],
     )

@@ -62,6 +62,10 @@ def mib(nbytes):
     return f"{nbytes / 2**20:.1f} MiB"
 
 
+def gib(nbytes):
+    return f"{nbytes / 2**30:.2f} GiB"
+
+
 def times(ratio):
     return f"{ratio:.{1 if ratio >= 3 else 2}f}x"
 

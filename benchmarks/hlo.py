@@ -1,14 +1,37 @@
-"""Reading a compiled program: its temporaries and its collectives."""
+"""Reading a compiled program: its memory, its collectives and the work it does.
 
+Memory and collectives are the compiler's decisions. Bytes moved and cycles are
+estimates, and neither is a timing.
+"""
+
+import collections
 import math
 import re
 from typing import NamedTuple
 
 import jax
 
-_KINDS = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-_COLLECTIVE = re.compile(rf" = (.*?) ({_KINDS})(?:-start)?\(")
+_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(
+    r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w\-]*)\(([^)]*)\)(.*)", re.M
+)
+_NAME = re.compile(r"%([\w.\-]+)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_COLLECTIVES = {
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-permute",
+    "reduce-scatter",
+}
+_BOOKKEEPING = {
+    "bitcast",
+    "constant",
+    "get-tuple-element",
+    "opt-barrier",
+    "parameter",
+    "tuple",
+}
 
 
 class Collective(NamedTuple):
@@ -16,6 +39,15 @@ class Collective(NamedTuple):
     nbytes: int
     in_branch: bool
     in_loop: bool
+
+
+class Work(NamedTuple):
+    """What one call of a program does, over all trips of its loops."""
+
+    moved: int  # Bytes, if each kernel reads its operands and writes its result once.
+    cycles: int  # The TPU compiler's estimate. It omits collectives and some copies.
+    communicated: int  # Bytes in the results of collectives.
+    kernels: int
 
 
 def nbytes(tree):
@@ -26,27 +58,143 @@ def temporaries(compiled):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+def peak(compiled):
+    """Arguments, results and temporaries on one device. Donated buffers count once."""
+    m = compiled.memory_analysis()
+    held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
+    return held + m.temp_size_in_bytes
+
+
 def collectives(compiled):
     """Every collective in the optimized HLO, and where it sits."""
-    bodies, entry = {}, None
-    pattern = r"^(ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}"
-    for is_entry, name, body in re.findall(pattern, compiled.as_text(), re.M | re.S):
-        bodies[name] = body.splitlines()
-        entry = name if is_entry else entry
+    program = _Program(compiled)
 
     def visit(name, in_branch, in_loop):
-        for line in bodies[name]:
-            if match := _COLLECTIVE.search(line):
-                size = sum(
-                    int(bits or 8)
-                    // 8
-                    * math.prod(int(n) for n in dims.split(",") if n)
-                    for bits, dims in _ARRAY.findall(match[1])
-                )
-                yield Collective(match[2], size, in_branch, in_loop)
-            for callee in re.findall(r"%([\w.\-]+)", line.partition(" = ")[2]):
-                if callee in bodies:
-                    branch, loop = " conditional(" in line, " while(" in line
-                    yield from visit(callee, in_branch or branch, in_loop or loop)
+        for op in program.bodies[name]:
+            if op.is_collective:
+                kind = op.kind.removesuffix("-start")
+                yield Collective(kind, op.received, in_branch, in_loop)
+            branch, loop = op.kind == "conditional", op.kind == "while"
+            for callee in program.callees(op):
+                yield from visit(callee, in_branch or branch, in_loop or loop)
 
-    return list(visit(entry, False, False))
+    return list(visit(program.entry, False, False))
+
+
+def work(compiled, *, closing=False):
+    """Counts one call of a program.
+
+    A call takes the cheaper side of each conditional, and skips a loop of unknown
+    length. A `closing` call takes the dearer side, and one trip of such a loop.
+    """
+    program = _Program(compiled)
+    moved = cycles = communicated = kernels = 0
+    for op, runs in program.schedule(program.entry, closing).items():
+        if estimate := re.search(r'"estimated_cycles":"(\d+)"', op.attributes):
+            cycles += runs * int(estimate[1])
+        parts = program.parts(op)
+        communicated += runs * sum(x.received for x in parts if x.is_collective)
+        if not op.kind.endswith("-start"):  # Counted where it is done.
+            moved += runs * program.moved(op)
+            kernels += runs
+    return Work(moved, cycles, communicated, kernels)
+
+
+class _Instruction(NamedTuple):
+    name: str
+    result: str
+    kind: str
+    arguments: str
+    attributes: str
+
+    @property
+    def sizes(self):
+        return [
+            max(1, int(bits or 8) // 8)
+            * math.prod(map(int, filter(None, dims.split(","))))
+            for bits, dims in _ARRAY.findall(self.result)
+        ]
+
+    @property
+    def nbytes(self):
+        return sum(self.sizes)
+
+    @property
+    def is_collective(self):
+        return self.kind.removesuffix("-start") in _COLLECTIVES
+
+    @property
+    def received(self):
+        # The results of these two also list their operands.
+        if self.kind in ("all-gather-start", "collective-permute-start"):
+            return max(self.sizes)
+        return self.nbytes
+
+
+class _Program:
+    def __init__(self, compiled):
+        self.bodies, self.named = {}, {}
+        for is_entry, name, text in _COMPUTATION.findall(compiled.as_text()):
+            body = [_Instruction(*fields) for fields in _INSTRUCTION.findall(text)]
+            self.bodies[name] = body
+            self.named |= {op.name: op for op in body}
+            if is_entry:
+                self.entry = name
+
+    def operands(self, op):
+        return [self.named[name] for name in _NAME.findall(op.arguments)]
+
+    def callees(self, op):
+        return [name for name in _NAME.findall(op.attributes) if name in self.bodies]
+
+    def schedule(self, name, closing):
+        """How often each kernel of a computation runs, through its control flow."""
+        runs = collections.Counter()
+        for op in self.bodies[name]:
+            if op.kind == "while":
+                condition, body = self.callees(op)
+                trips = self.trips(op, condition, unknown=int(closing))
+                for inner, count in self.schedule(body, closing).items():
+                    runs[inner] += trips * count
+            elif op.kind in ("conditional", "call"):
+                sides = [self.schedule(side, closing) for side in self.callees(op)]
+                sides.sort(key=lambda side: sum(n * x.nbytes for x, n in side.items()))
+                runs += sides[-1 if closing else 0]
+            elif op.kind not in _BOOKKEEPING:
+                runs[op] += 1
+        return runs
+
+    def trips(self, loop, condition, unknown):
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+            return int(known[1])
+        # The TPU compiler leaves only the bound that the counter is compared with.
+        constants = [x for x in self.bodies[condition] if x.kind == "constant"]
+        bounds = [int(x.arguments) for x in constants if x.arguments.isdigit()]
+        return max(bounds, default=unknown)
+
+    def parts(self, op):
+        """The instructions fused into `op`, or `op` itself."""
+        if "calls=%" not in op.attributes or op.kind in ("async-update", "async-done"):
+            return [op]
+        fused = re.search(r"calls=%([\w.\-]+)", op.attributes)[1]
+        return [part for inner in self.bodies[fused] for part in self.parts(inner)]
+
+    def moved(self, op):
+        total = op.nbytes
+        if op.kind.endswith("-done"):
+            op = self.operands(op)[0]
+        total += sum(x.nbytes for x in self.operands(op))
+        # A slice reads only its part of an array, and an update writes only its part.
+        indexed = set()
+        for part in self.parts(op):
+            match part.kind, self.operands(part):
+                case "dynamic-slice" | "gather", [array, *_]:
+                    total += part.nbytes
+                case "dynamic-update-slice", [array, update, *_]:
+                    total += update.nbytes - part.nbytes
+                case "scatter", [array, _, update, *_]:
+                    total += 2 * update.nbytes - part.nbytes
+                case _:
+                    continue
+            indexed.add(array)
+        return max(0, total - sum(array.nbytes for array in indexed))

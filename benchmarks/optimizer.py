@@ -28,13 +28,21 @@ def windows(inner, params, argument, *, make_step=update_step, should_skip=None)
     ]
 
 
-def compare(name, steps):
-    ours, peer = race(steps)
-    temporaries = (mib(step.temporaries) for step in steps)
-    return name, ms(ours), ms(peer), times(peer / ours), *temporaries
+def compare(names, steps):
+    """A row for each name, against the last step."""
+    *seconds, peer = race(steps)
+    for name, step, ours in zip(names, steps[:-1], seconds, strict=True):
+        temporaries = mib(step.temporaries), mib(steps[-1].temporaries)
+        yield name, ms(ours), ms(peer), times(peer / ours), *temporaries
 
 
-def train_step(tx):
+def with_train_step(weights, tokens):
+    step = jaccum.train_step(transformer.loss, jaccum.accumulate(CLIPPED, EVERY))
+    carry = weights, step.init(weights)
+    return Step(lambda carry, x: step(*carry, x)[:2], carry, tokens, calls=EVERY)
+
+
+def plain_step(tx):
     def step(carry, tokens):
         return update_step(tx)(carry, jax.grad(transformer.loss)(carry[0], tokens))
 
@@ -45,8 +53,10 @@ def workloads():
     # These go first, to find the allocator as a new training process does.
     for rows in (1, 8):
         weights, tokens = transformer.weights(), transformer.tokens(rows)
-        steps = windows(CLIPPED, weights, tokens, make_step=train_step)
-        yield compare(f"Transformer step, {rows * transformer.LENGTH} tokens", steps)
+        steps = windows(CLIPPED, weights, tokens, make_step=plain_step)
+        count = rows * transformer.LENGTH
+        names = [f"`train_step`, {count} tokens", f"Transformer step, {count} tokens"]
+        yield from compare(names, [with_train_step(weights, tokens), *steps])
     for name, inner, dtype, skip in [
         ("AdamW", ADAMW, jnp.float32, None),
         ("Clipped AdamW", CLIPPED, jnp.float32, None),
@@ -55,7 +65,7 @@ def workloads():
         ("AdamW, bfloat16", ADAMW, jnp.bfloat16, None),
     ]:
         params, grads = (harness.normal(SHAPES, dtype, seed) for seed in (0, 1))
-        yield compare(name, windows(inner, params, grads, should_skip=skip))
+        yield from compare([name], windows(inner, params, grads, should_skip=skip))
 
 
 def beside_two_programs():

@@ -1,81 +1,94 @@
-"""Runs benchmarks, and rewrites their tables and the plot in `docs/`.
+"""Runs benchmarks, and rewrites their tables, the plot and the README's figures."""
 
-python -m benchmarks.report [SECTION ...]
-"""
-
+import argparse
 import os
 import pathlib
-import re
 import subprocess
 import sys
 
-import matplotlib.pyplot as plt
+from benchmarks import headline, pages, plot
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs/benchmarks.md"
+ROOT = pathlib.Path(__file__).parents[1]
+PAGE = ROOT / "docs/benchmarks.md"
 KEEP_MEMORY = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
     "MALLOC_ARENA_MAX": "1",
 }
+COMPILED = {
+    "h100": ["one-call", "many-calls", "meshes", "fit"],
+    "v5p": ["one-call", "many-calls", "meshes", "sizes"],
+}
+TIMED = [
+    "optimizer",
+    "replicas",
+    "microbatch",
+    "sizes",
+    "encoder",
+    "padding",
+    "sparse",
+    "blocking",
+    "finetune",
+]
+# Whose Python runs a section, the module and its arguments, and the environment.
 SECTIONS = {
-    "optimizer": (["benchmarks.optimizer"], {}),
-    "allocator": (["benchmarks.optimizer", "--first-table"], KEEP_MEMORY),
     **{
-        name: ([f"benchmarks.{name}"], {})
-        for name in ("replicas", "microbatch", "sparse", "blocking", "finetune")
+        f"{target}-{name}": (target, ["benchmarks.accelerators", target, name], {})
+        for target, names in COMPILED.items()
+        for name in names
     },
-}
-PLOTTED = {
-    "optimizer": "accumulate, against MultiSteps",
-    "replicas": "replicas, against MultiSteps with pmean",
-    "microbatch": "value_and_grad, against optax.microbatch",
-    "sparse": "sparse, against dense optax",
+    **{name: ("cpu", [f"benchmarks.{name}"], {}) for name in TIMED},
+    "allocator": ("cpu", ["benchmarks.optimizer", "--first-table"], KEEP_MEMORY),
 }
 
 
-def section(name):
-    return re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.S)
-
-
-def rewrite(name):
-    command, env = SECTIONS[name]
-    output = subprocess.check_output(
-        [sys.executable, "-m", *command], env=os.environ | env, text=True
+def make_parser():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.report", description=__doc__
     )
-    print(output)
-    page = section(name).sub(
-        lambda _: f"\n{output.strip()}\n\n", PAGE.read_text("utf-8"), count=1
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        metavar="SECTION",
+        help=f"{', '.join(SECTIONS)}; or all those of cpu, h100 or v5p. "
+        "By default, all that have a Python",
     )
-    PAGE.write_text(page, "utf-8")
+    for target in COMPILED:
+        about = f"a Python with the `{target}` extra"
+        parser.add_argument(f"--{target}", metavar="PYTHON", help=about)
+    parser.add_argument("--redraw", action="store_true", help="measure nothing")
+    return parser
 
 
-def speedups(name):
-    """The "Speed-up" column of a section's first table, by row."""
-    text = section(name).search(PAGE.read_text("utf-8"))[0]
-    lines = re.search(r"(^\|.*\n)+", text, re.M)[0].splitlines()
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:]] for line in lines
-    )
-    column = header.index("Speed-up")
-    return {row[0].replace("`", ""): float(row[column][:-1]) for row in rows}
+def main():
+    parser = make_parser()
+    args = parser.parse_args()
+    pythons = {"h100": args.h100, "v5p": args.v5p, "cpu": sys.executable}
+    if unknown := set(args.sections) - {*SECTIONS, *pythons}:
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    asked = args.sections or [target for target, path in pythons.items() if path]
+    chosen = {
+        name: section
+        for name, section in SECTIONS.items()
+        if (name in asked or section[0] in asked) and not args.redraw
+    }
+    for name, (target, _, _) in chosen.items():
+        if not pythons[target]:
+            parser.error(f"{name} needs --{target} PYTHON")
 
-
-def plot():
-    _, axes = plt.subplots(figsize=(8, 6), layout="constrained")
-    for name, label in PLOTTED.items():
-        rows = speedups(name)
-        bars = axes.barh(
-            list(rows), [x - 1 for x in rows.values()], left=1, label=label
+    for name, (target, command, env) in chosen.items():
+        python = os.path.abspath(pythons[target])
+        output = subprocess.check_output(
+            [python, "-m", *command], cwd=ROOT, env=os.environ | env, text=True
         )
-        axes.bar_label(bars, [f"{x:g}x" for x in rows.values()], padding=6)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.4, 1000), xlabel="speed-up over the peer")
-    axes.invert_yaxis()
-    axes.legend(loc="center right", fontsize="small")
-    plt.savefig(PAGE.with_suffix(".png"), dpi=100)
+        print(output, flush=True)
+        pages.write(PAGE, name, output)
+    try:
+        plot.draw(PAGE, PAGE.with_suffix(".png"))
+        pages.write(ROOT / "README.md", "headline", headline.markdown(PAGE))
+    except LookupError as error:
+        print(f"The README's figures are as they were. {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or SECTIONS:
-        rewrite(name)
-    plot()
+    main()

@@ -15,5 +15,9 @@ def tokens(rows):
     return jax.random.randint(jax.random.key(0), (rows, LENGTH + 1), 0, 1024)
 
 
+def token_losses(weights, tokens):
+    return gpt2.token_losses(weights, tokens, num_heads=4)
+
+
 def loss(weights, tokens):
-    return gpt2.token_losses(weights, tokens, num_heads=4).mean()
+    return token_losses(weights, tokens).mean()

@@ -1,0 +1,138 @@
+"""One table for each section. `chosen` says which rows and contestants to compile."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import jax
+
+import jaccum
+from benchmarks import hlo
+from benchmarks.accelerators import many_calls, meshes, one_call
+from benchmarks.harness import gib, table
+
+PAIR = ("jaccum", "optax")
+BLANK = "-"
+
+
+class Chosen(NamedTuple):
+    rows: str = ""
+    contestants: tuple[str, ...] = tuple(one_call.CONTESTANTS)
+
+    def costs(self, cost, rows, contestants=PAIR):
+        """Yields each row with its contestants' costs, `None` for those left out."""
+        for row in rows:
+            if re.search(self.rows, str(row), re.I):
+                wanted = self.contestants
+                yield row, [cost(row, c) if c in wanted else None for c in contestants]
+
+
+def _cells(costs, field, show):
+    return [show(getattr(cost, field)) if cost else BLANK for cost in costs]
+
+
+def _ratio(a, b, field, least=1):
+    if a and b and getattr(b, field) >= least:
+        return f"{getattr(a, field) / getattr(b, field):.2f}x"
+    return BLANK
+
+
+def _work_and_memory(target, costs):
+    ours, peer = costs[:2]
+    return [
+        *_cells(costs, "work", target.show),
+        _ratio(peer, ours, "work"),
+        *_cells(costs, "temporaries", gib),
+        _ratio(ours, peer, "temporaries", least=2**20),
+    ]
+
+
+def _header(target, *others):
+    work = [f"{target.quantity}: jaccum", *others, "optax / jaccum"]
+    return [*work, "Temporaries: jaccum", *others, "jaccum / optax"]
+
+
+def one_call_table(target, decoder, chosen):
+    cost = functools.partial(one_call.cost, target, decoder)
+    rows = chosen.costs(cost, one_call.models(decoder), one_call.CONTESTANTS)
+    table(
+        ["Layers", *_header(target, "`optax.microbatch`", "Unsplit")],
+        ([row, *_work_and_memory(target, costs)] for row, costs in rows),
+    )
+
+
+def many_calls_table(target, decoder, chosen):
+    cost = functools.partial(many_calls.cost, target, decoder)
+    rows = chosen.costs(cost, [*many_calls.UPDATES, *many_calls.models(decoder)])
+    peer = "`MultiSteps`"
+    table(
+        ["A window of 8 calls", *_header(target, peer), "Kernels: jaccum", peer],
+        (
+            [row, *_work_and_memory(target, costs), *_cells(costs, "kernels", str)]
+            for row, costs in rows
+        ),
+    )
+
+
+def meshes_table(target, decoder, chosen):
+    def cells(row, costs):
+        gradient = hlo.nbytes(meshes.model_of(decoder, row).params())
+        sent = _cells(costs, "communicated", lambda n: f"{n / gradient:.2f}")
+        return row, *sent, *_cells(costs, "peak", gib)
+
+    rows = chosen.costs(functools.partial(meshes.cost, target, decoder), meshes.FORMS)
+    table(
+        ["Form", "Gradients communicated: jaccum", "optax", "Peak: jaccum", "optax"],
+        (cells(*row) for row in rows),
+    )
+
+
+def sizes_table(target, decoder, chosen):
+    model, rows = decoder.without_checkpoints(), 16
+
+    def cost(size, contestant):
+        lowered = one_call.lower(target, model, contestant, rows, size)
+        return target.cost(lowered, f"sizes {size} {contestant}")
+
+    def points():
+        for sizes, names in [((1, 2, 4, 8), PAIR), ((rows,), ("unsplit",))]:
+            for size, costs in chosen.costs(cost, sizes, names):
+                for name, found in zip(names, costs, strict=True):
+                    if found:
+                        yield name, size, target.show(found.work), gib(found.peak)
+
+    table(["Contestant", "Rows at once", target.quantity, "Peak memory"], points())
+
+
+def fit_table(target, decoder, chosen):
+    sizes, tx = [1, 2, 4, 8, 16, 32, 64, 128, 256], many_calls.CLIPPED
+
+    def fit(model):
+        params = model.params()
+        state, batch = jax.eval_shape(tx.init, params), model.batch(sizes[-1])
+
+        @functools.cache
+        def lower(size):
+            step = jaccum.train_step(model.loss, tx, microbatch_size=size, donate=True)
+            return step.lower(*target.on_one_device((params, state, batch)))
+
+        size = jaccum.fit_microbatch_size(lower, sizes, memory=target.memory)
+        tried = f"{lower.cache_info().currsize} of {len(sizes)}"
+        return size, gib(hlo.peak(lower(size).compile())), gib(target.memory), tried
+
+    models = {"Scanned": decoder.without_checkpoints()}
+    models["Scanned and checkpointed"] = decoder
+    rows = chosen.costs(lambda row, _: fit(models[row]), models, ("jaccum",))
+    table(
+        ["Layers", "Size found", "Its peak memory", "Budget", "Sizes compiled"],
+        ((row, *found) for row, [found] in rows if found),
+    )
+
+
+SECTIONS = {
+    "one-call": one_call_table,
+    "many-calls": many_calls_table,
+    "meshes": meshes_table,
+    "sizes": sizes_table,
+    "fit": fit_table,
+}

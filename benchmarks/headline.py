@@ -1,0 +1,67 @@
+"""The README's figures, taken from the tables of the benchmarks' page."""
+
+import contextlib
+import io
+
+from benchmarks import pages
+from benchmarks.harness import table
+
+COMPILED = {
+    "`value_and_grad`, 888M-parameter decoder": (
+        "one-call",
+        "Scanned and checkpointed",
+    ),
+    "`accumulate`, AdamW alone": ("many-calls", "AdamW"),
+    "`train_step` over `accumulate`, the same decoder": (
+        "many-calls",
+        "`train_step`, scanned and checkpointed",
+    ),
+}
+
+
+def markdown(page):
+    def row(block, name):
+        for cells in pages.read(page, block):
+            if name in cells.values():
+                return cells
+        raise LookupError(f"{page} has no row {name!r} in {block}: measure it first.")
+
+    def compiled(section, name):
+        for target in ("h100", "v5p"):
+            cells = row(f"{target}-{section}", name)
+            saving, share = cells["optax / jaccum"], cells["jaccum / optax"]
+            more = f"{1 / float(saving[:-1]):.2f}x more"
+            yield f"{saving} fewer" if float(saving[:-1]) >= 1 else more
+            # There is no ratio where optax has no temporaries.
+            yield cells["Temporaries: jaccum"] if share == "-" else share
+
+    def speed(block, name, peer):
+        return f"{row(block, name)['Speed-up']} the speed of {peer}"
+
+    def error(name):
+        return row("finetune", name)["Gradient's relative error"]
+
+    timed = {
+        "`accumulate`, AdamW alone": speed("optimizer", "AdamW", "`MultiSteps`"),
+        "`train_step`, 5M-parameter transformer, 512 tokens": speed(
+            "optimizer", "`train_step`, 512 tokens", "`MultiSteps`"
+        ),
+        "`value_and_grad`, the same transformer": speed(
+            "microbatch", "Transformer", "`optax.microbatch`"
+        ),
+        "Adam on a table of 1,000,000 x 64": speed(
+            "sparse", "Adam, one call", "dense Adam, by updating rows lazily"
+        ),
+        "distilgpt2's gradient on padded text": (
+            f"{error('`jaccum.value_and_grad`')} from the unsplit batch's; "
+            f"`MultiSteps`'s mean is {error('`optax.MultiSteps`')} from it"
+        ),
+    }
+    costs = ["H100 bytes moved", "H100 temporaries", "v5p cycles", "v5p temporaries"]
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        table(
+            ["Against optax: compiled, not timed", *costs],
+            ([name, *compiled(*where)] for name, where in COMPILED.items()),
+        )
+        table(["Measured on a CPU", "Result"], timed.items())
+    return text.getvalue()
