@@ -1,18 +1,21 @@
 """`ConditionalAccumulator`: a lock and a queue round the pure state."""
 
 import collections
+import contextlib
 import dataclasses
 import threading
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jaccum._base import checks
+from jaccum._base import checks, shield
 from jaccum._base.arrays import promote
+from jaccum._base.types import ArrayTree, Leaf, Prefix, Total
 from jaccum._core import accumulator
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import AccumulatorState, Offer
@@ -30,16 +33,32 @@ class AccumulatorClosedError(RuntimeError):
 @dataclasses.dataclass(eq=False)
 class _Taker:
     num_required: int
+    timeout: float | None
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
     # Once served: its result, and the window behind it, in case it cannot be delivered.
-    grads: Any = None
+    grads: ArrayTree = None
     window: AccumulatorState | None = None
+
+
+@shield.shielded
+def _new_taker(num_required: int, timeout: float | None) -> _Taker:
+    num_required = int(checks.count("num_required", jax.device_get(num_required)))
+    if timeout is not None:
+        checks.scalar("timeout", timeout, "seconds", jnp.integer, jnp.floating)
+        if not timeout >= 0:
+            raise ValueError(
+                f"`timeout` is {timeout}. Pass seconds that are not negative, or "
+                "None to wait without a limit."
+            )
+        timeout = min(float(timeout), threading.TIMEOUT_MAX)
+    return _Taker(num_required, timeout)
 
 
 class ConditionalAccumulator:
     """An accumulator for threads, whose `take_grad` waits for enough fresh gradients.
 
-    Every method is safe from any thread. As a context manager, it closes on exit.
+    Every method is safe from any thread. A call that Ctrl-C interrupts has taken effect
+    wholly or not at all, and loses nothing. As a context manager, it closes on exit.
 
     Args:
         params: A tree of arrays or `ShapeDtypeStruct`s. The sum lives where they do.
@@ -59,11 +78,11 @@ class ConditionalAccumulator:
 
     def __init__(
         self,
-        params: Any,
+        params: ArrayTree,
         *,
-        dtype: DTypeLike | None = None,
+        dtype: Prefix = None,
         reduction: ReduceOp | str = "mean",
-        max_rows: Any = None,
+        max_rows: Prefix = None,
         per_row: bool = False,
         name: str = "accumulator",
     ) -> None:
@@ -85,6 +104,8 @@ class ConditionalAccumulator:
         self._takers: collections.deque[_Taker] = collections.deque()
         self._closed = False
         self._lock = threading.Lock()
+        self._x64 = jax.enable_x64.value
+        shield.start()
 
     @property
     def name(self) -> str:
@@ -98,20 +119,23 @@ class ConditionalAccumulator:
         return promote(*dtypes or [jnp.float32])
 
     @property
+    @shield.shielded
     def global_step(self) -> int:
         """The step that workers should tag their gradients with."""
         with self._lock:
             return self._step
 
     @property
+    @shield.shielded
     def state(self) -> AccumulatorState:
         """A copy of the state, which stays valid. It can be read after `close`."""
-        with self._lock, self._own_mesh():
+        with self._lock, self._own_settings():
             return jax.block_until_ready(jax.tree.map(jnp.copy, self._state))
 
+    @shield.shielded
     def apply_grad(
         self,
-        grads: Any,
+        grads: ArrayTree,
         local_step: ArrayLike | None = None,
         *,
         weight: ArrayLike | None = None,
@@ -130,25 +154,27 @@ class ConditionalAccumulator:
         Raises:
             AccumulatorClosedError: After `close`.
         """
-        offered = accumulator.offer(self._template, grads, local_step, weight)
-        # Deciding on the host means that no call waits for the device's answer.
-        local_step, weight = (
-            x if checks.on_host(x) else np.asarray(x) for x in offered[1:3]
-        )
-        grads = _sums.map_sums(self._fetch, self._template.sum, offered.grads)
-        with self._lock, self._own_mesh():
-            self._check_open()
-            if not accumulator.accepts(self._step, local_step, weight):
-                return False
-            self._state = _add_in_place(self._state, Offer(grads, weight=weight))
-            self._count += 1
-            if any(map(checks.on_host, jax.tree.leaves(grads))):
-                # JAX may read NumPy's memory in place, and the caller may reuse it.
-                self._state.count.block_until_ready()
-            self._serve()
+        with self._own_settings():
+            offered = accumulator.offer(self._template, grads, local_step, weight)
+            # Deciding on the host means that no call waits for the device's answer.
+            local_step, weight = (
+                x if checks.on_host(x) else np.asarray(jax.device_get(x))
+                for x in (offered.local_step, offered.weight)
+            )
+            grads = _sums.map_sums(self._fetch, self._template.sum, offered.grads)
+            with self._lock:
+                self._check_open()
+                if not accumulator.accepts(self._step, local_step, weight):
+                    return False
+                self._state = _add_in_place(self._state, Offer(grads, weight=weight))
+                self._count += 1
+                if any(map(checks.on_host, jax.tree.leaves(grads))):
+                    # JAX may read NumPy's memory in place, and the caller may reuse it.
+                    self._state.count.block_until_ready()
+                self._serve()
         return True
 
-    def take_grad(self, num_required: int, timeout: float | None = None) -> Any:
+    def take_grad(self, num_required: int, timeout: float | None = None) -> ArrayTree:
         """Waits for enough gradients, takes them all, and advances the global step.
 
         Takers are served first come, first served. A timeout or an interrupt leaves
@@ -165,53 +191,37 @@ class ConditionalAccumulator:
             TimeoutError: If the time runs out first.
             AccumulatorClosedError: If the accumulator is closed first.
         """
-        taker = _Taker(int(checks.count("num_required", jax.device_get(num_required))))
-        if timeout is not None:
-            checks.scalar("timeout", timeout, "seconds", jnp.integer, jnp.floating)
-            if not timeout >= 0:
-                raise ValueError(
-                    f"`timeout` is {timeout}. Pass seconds that are not negative, or "
-                    "None to wait without a limit."
-                )
-            timeout = min(float(timeout), threading.TIMEOUT_MAX)
+        taker = _new_taker(num_required, timeout)
+        withdraw = shield.prepare(lambda: self._withdraw(taker))
         try:
-            with self._lock, self._own_mesh():
-                self._check_open()
-                self._takers.append(taker)
-                self._serve()
-            taker.done.wait(timeout)
-            with self._lock:
-                if taker.window is not None:
-                    return taker.grads
-                self._check_open()
-                # Leave the queue under this lock, or it could be served meanwhile.
-                self._takers.remove(taker)
-                raise TimeoutError(
-                    f"{self._name!r} holds {self._count} of {taker.num_required} "
-                    f"gradients after {timeout} s. They are kept: call `take_grad` "
-                    "again, or require fewer."
-                )
+            self._enqueue(taker)
+            shield.wait(taker.done, taker.timeout)
+            return self._collect(taker)
         except BaseException:
-            self._withdraw(taker)
+            withdraw()
+            shield.drain()
             raise
 
+    @shield.shielded
     def num_accumulated(self) -> int:
         """Counts the gradients accepted since the last take."""
         with self._lock:
             return self._count
 
+    @shield.shielded
     def set_global_step(self, step: ArrayLike) -> None:
         """Sets the global step, as `jaccum.set_global_step` does."""
-        with self._lock, self._own_mesh():
+        with self._lock, self._own_settings():
             self._check_open()
             self._store(accumulator.set_global_step(self._state, jax.device_get(step)))
 
     def close(self) -> None:
-        """Wakes every taker with `AccumulatorClosedError`, and refuses further work."""
-        with self._lock:
-            self._closed = True
-            while self._takers:
-                self._takers.popleft().done.set()
+        """Wakes every taker with `AccumulatorClosedError`, and refuses further work.
+
+        It waits for nothing, so a signal handler may call it.
+        """
+        shield.prepare(self._dismiss)()
+        self._closed = True
 
     def __enter__(self) -> Self:
         return self
@@ -219,16 +229,24 @@ class ConditionalAccumulator:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _own_mesh(self) -> Any:
-        """Sets aside the calling thread's mesh, which may be on other devices."""
-        return jax.set_mesh(getattr(self._home, "mesh", None))
+    @contextlib.contextmanager
+    def _own_settings(self) -> Iterator[None]:
+        """Sets aside the calling thread's mesh and precision, which may be others."""
+        # A NaN check would raise after the sum has been donated, and so destroy it.
+        with (
+            jax.set_mesh(getattr(self._home, "mesh", None)),
+            jax.enable_x64(self._x64),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            yield
 
-    def _placement(self, x: jax.Array) -> Any:
+    def _placement(self, x: jax.Array) -> jax.sharding.Sharding:
         """Keeps a dense sum's sharding, and puts all else on the same devices."""
         same = x.sharding.device_set == self._home.device_set
         return x.sharding if same else self._home
 
-    def _fetch(self, total: Any, value: Any) -> Any:
+    def _fetch(self, total: Total, value: Leaf) -> Leaf:
         """Moves what is on another device to the sum's."""
         dense = isinstance(total, jax.ShapeDtypeStruct) and isinstance(value, jax.Array)
         target = total.sharding if dense else self._home
@@ -241,11 +259,39 @@ class ConditionalAccumulator:
             value,
         )
 
+    @shield.shielded
+    def _enqueue(self, taker: _Taker) -> None:
+        with self._lock, self._own_settings():
+            self._check_open()
+            self._takers.append(taker)
+            self._serve()
+
+    @shield.shielded
+    def _collect(self, taker: _Taker) -> ArrayTree:
+        with self._lock:
+            if taker.window is not None:
+                return taker.grads
+            self._check_open()
+            # Leave the queue under this lock, or it could be served meanwhile.
+            self._takers.remove(taker)
+            raise TimeoutError(
+                f"{self._name!r} holds {self._count} of {taker.num_required} "
+                f"gradients after {taker.timeout} s. They are kept: call "
+                "`take_grad` again, or require fewer."
+            )
+
+    def _dismiss(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._takers:
+                self._takers.popleft().done.set()
+
     def _withdraw(self, taker: _Taker) -> None:
         """Forgets a taker that has stopped waiting, and returns what it was served."""
-        with self._lock, self._own_mesh():
+        with self._lock, self._own_settings():
             if taker in self._takers:
                 self._takers.remove(taker)
+            taker.done.set()
             if taker.window is not None:
                 self._store(accumulator.combine(self._state, taker.window))
             self._serve()
@@ -273,7 +319,7 @@ class ConditionalAccumulator:
             self._takers.popleft().done.set()
 
 
-def _home(params: Any, state: AccumulatorState) -> jax.sharding.Sharding:
+def _home(params: ArrayTree, state: AccumulatorState) -> jax.sharding.Sharding:
     """The parameters' devices, each with a whole copy."""
     given = [getattr(x, "sharding", None) for x in jax.tree.leaves(params)]
     shardings = [s for s in given if s is not None] or [state.count.sharding]

@@ -1,5 +1,11 @@
 import concurrent.futures
 import contextlib
+import dis
+import functools
+import itertools
+import os
+import signal
+import sys
 import threading
 import time
 
@@ -193,3 +199,139 @@ def test_snapshots_and_results_stay_valid_while_others_apply():
         assert all(push.result(DEADLINE) for push in pushes)
     assert all((np.asarray(state.sum) == state.count).all() for state in snapshots)
     assert result.sum() == 1000
+
+
+def at_instruction(number, action, call):
+    """Runs `action` before the given instruction of `call`, as a signal handler would.
+
+    Returns whether `call` got that far. Python checks for no signal at a return, and
+    what follows the outermost one is the caller's.
+    """
+    instructions, reached = itertools.count(), []
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if "/jax/" in frame.f_code.co_filename:
+            return None
+        name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        counts = event == "opcode" and not name.startswith("RETURN")
+        if counts and next(instructions) == number:
+            reached.append(True)
+            action()
+        return trace
+
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 looks before it starts.
+    sys.settrace(trace)
+    try:
+        call()
+    except (KeyboardInterrupt, TimeoutError, jaccum.AccumulatorClosedError):
+        pass
+    finally:
+        sys.settrace(previous)
+    return bool(reached)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def calls_of(acc, taken):
+    """Each method, as one call that passes every result it gets to `taken`."""
+    return {
+        "apply": functools.partial(acc.apply_grad, np.ones(2, "float32")),
+        "take": lambda: taken.extend(map(acc.take_grad, [1], [DEADLINE])),
+        "timeout": functools.partial(acc.take_grad, 9, 0.001),
+        "set_step": functools.partial(acc.set_global_step, 7),
+        "state": functools.partial(getattr, acc, "state"),
+        "close": acc.close,
+    }
+
+
+@pytest.mark.parametrize(
+    "method", ["apply", "serve", "take", "timeout", "set_step", "state", "close"]
+)
+@pytest.mark.parametrize("handler", ["interrupt", "close"])
+def test_a_signal_at_any_instruction_loses_nothing(method, handler):
+    def close_and_save():
+        acc.close()
+        assert acc.state.sum[0] == acc.state.count
+
+    for number in itertools.count(0, 1 if handler == "interrupt" else 7):
+        with running(np.zeros(2, "float32"), reduction="sum") as (acc, pool):
+            acc.apply_grad(np.full(2, 1, "float32"))
+            taken, waiting = [], []
+            if method in ("serve", "close"):
+                waiting.append(enqueue(acc, pool, 2))
+            call = calls_of(acc, taken)["apply" if method == "serve" else method]
+            action = interrupt if handler == "interrupt" else close_and_save
+            reached = at_instruction(number, action, call)
+
+            state = acc.state
+            assert (state.count, state.step) == (acc.num_accumulated(), acc.global_step)
+            assert state.sum.tolist() == [state.count.item()] * 2
+            assert len(acc._takers) <= len(waiting)
+        taken += [x.result() for x in waiting if not x.exception(DEADLINE)]
+        total = state.count.item() + sum(x.tolist()[0] for x in taken)
+        assert total in ((1, 2) if method in ("apply", "serve") else (1,))
+        if not reached:
+            break
+    assert number > 10
+
+
+@contextlib.contextmanager
+def handling_sigint(handler):
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def sigint_after(seconds):
+    threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def test_real_interrupts_lose_nothing():
+    acc, grad = jaccum.ConditionalAccumulator(jnp.zeros(50_000)), jnp.ones(50_000)
+    accepted = 0
+    with handling_sigint(signal.default_int_handler):
+        for i in range(30):  # The first lands while the add is being compiled.
+            with contextlib.suppress(KeyboardInterrupt):
+                sigint_after(0.003 + i / 7000)
+                while True:
+                    accepted += acc.apply_grad(grad)
+            assert acc.state.sum[-1] == acc.num_accumulated()
+            assert accepted <= acc.num_accumulated() <= accepted + i + 1
+
+
+def test_a_real_handler_closes_and_saves_while_the_main_thread_waits():
+    acc, saved = jaccum.ConditionalAccumulator(0.0), []
+    acc.apply_grad(3.0)
+
+    def handler(*_):
+        acc.close()
+        saved.append(acc.state)
+
+    with handling_sigint(handler):
+        sigint_after(0.05)
+        with pytest.raises(jaccum.AccumulatorClosedError):
+            acc.take_grad(2, DEADLINE)
+    assert saved[0].sum == 3
+
+
+def test_a_nan_check_does_not_destroy_the_sum():
+    def push():
+        with jax.debug_nans():
+            return acc.apply_grad(np.array([np.nan, 1], "float32"))
+
+    with running(jnp.zeros(2)) as (acc, pool):
+        assert pool.submit(push).result(DEADLINE)
+    assert acc.state.sum[1] == 1
+
+
+def test_the_precision_of_the_constructors_thread_holds():
+    with jax.enable_x64():
+        acc = jaccum.ConditionalAccumulator(np.zeros(()))
+        acc.apply_grad(np.float64(1 + 2**-40))
+        assert acc.take_grad(1, 0).item() == 1 + 2**-40
