@@ -1,33 +1,43 @@
 """Optimizers and updates that touch only the rows that have a gradient."""
 
-from typing import Any, NamedTuple
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from jaccum._base import checks, jit
-from jaccum._base.arrays import promote
+from jaccum._base.arrays import replicate
+from jaccum._base.types import ArrayTree, Leaf, Path, PyTree
 from jaccum._optimizer.state import WindowState
 from jaccum._programs import elementwise
 from jaccum._rows import merging, slices
 from jaccum._rows.slices import IndexedSlices, is_slices, is_sparse
+from jaccum._rows.updates import apply_updates
 
+__all__ = ["LazyState", "apply_updates", "holds_lazy", "lazy"]
+
+_logger = logging.getLogger("jaccum")
 _ACCUMULATORS = (WindowState, optax.MultiStepsState, optax.ApplyEvery)
 
 
 class LazyState(NamedTuple):
     """Marks a state as `lazy`'s, so that `accumulate` finds it inside a chain."""
 
-    inner_state: Any
+    inner_state: PyTree
 
 
-def _holds(state: Any, types: Any) -> bool:
+def _holds(state: PyTree, types: type | tuple[type, ...]) -> bool:
     nodes = jax.tree.leaves(state, lambda x: isinstance(x, types))
     return any(isinstance(x, types) for x in nodes)
 
 
-def holds_lazy(state: Any) -> bool:
+def holds_lazy(state: PyTree) -> bool:
     return _holds(state, LazyState)
 
 
@@ -39,12 +49,17 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     `clip_by_global_norm` first. For Adam it is "lazy Adam": the moments of rows without
     a gradient do not decay. Put the whole chain inside `lazy`, `accumulate` outside.
 
+    Labels and masks that go by a leaf's size or shape find the whole table's. Noise
+    reaches the touched rows alone, and `optax.lookahead` runs on whole tables: both
+    warn.
+
     Args:
         inner: The optimizer. One that mixes rows, such as LAMB or Adafactor, is a
             `ValueError` when it first meets `IndexedSlices`.
 
     Returns:
-        An optax transformation whose updates need `jaccum.apply_updates`.
+        An optax transformation, which gives `IndexedSlices` for `IndexedSlices`. Apply
+            them with `jaccum.apply_updates`.
 
     Examples:
         >>> table = jnp.zeros(4)
@@ -56,7 +71,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     """
     inner = checks.transformation(inner)
 
-    def init(params: Any) -> LazyState:
+    def init(params: PyTree) -> LazyState:
         state = inner.init(params)
         if _holds(state, _ACCUMULATORS):
             raise ValueError(
@@ -66,14 +81,16 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             )
         return LazyState(state)
 
-    def lazy_update(grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+    def lazy_update(
+        grads: ArrayTree, state: PyTree, params: PyTree, extra_args: dict[str, PyTree]
+    ) -> tuple[ArrayTree, PyTree]:
         return _update_rows(inner, grads, state, params, extra_args)
 
     compiled = jit.Jitted(lazy_update, jit.is_array_or_float)
 
     def update(
-        updates: Any, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, LazyState]:
+        updates: ArrayTree, state: PyTree, params: PyTree = None, **extra_args: PyTree
+    ) -> tuple[ArrayTree, LazyState]:
         slices.check_all_slices("grads", updates)
         updates, new = compiled(updates, state.inner_state, params, extra_args)
         return updates, LazyState(new)
@@ -82,137 +99,175 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
 
 def _update_rows(
-    inner: Any, grads: Any, state: Any, params: Any, extra_args: Any
-) -> tuple[Any, Any]:
+    inner: optax.GradientTransformationExtraArgs,
+    grads: ArrayTree,
+    state: PyTree,
+    params: PyTree,
+    extra_args: dict[str, PyTree],
+) -> tuple[ArrayTree, PyTree]:
     leaves, structure = jax.tree.flatten(grads, is_sparse)
-    tables = {i: merging.merge(x) for i, x in enumerate(leaves) if is_sparse(x)}
-    if not tables:
-        return inner.update(grads, state, params, **extra_args)
     names = checks.leaf_names("grads", grads, is_sparse)
-    by_name = {names[i]: table for i, table in tables.items()}
+    named = dict(zip(names, leaves, strict=True))
+    sparse = {name: x for name, x in named.items() if is_sparse(x)}
+    if not sparse:
+        return inner.update(grads, state, params, **extra_args)
+    if _holds(state, optax.LookaheadState):
+        warnings.warn(
+            "`optax.lookahead` moves every row when it synchronizes, so `lazy` runs "
+            f"it on the whole of {', '.join(sparse)}, as a dense optimizer. Leave "
+            "`lazy` out and call `jaccum.densify` on the gradients.",
+            stacklevel=2,
+        )
+        dense = structure.unflatten(map(slices.to_dense, leaves))
+        return inner.update(dense, state, params, **extra_args)
+    tables = {name: merging.merge(x) for name, x in sparse.items()}
 
     # For each leaf of the state and the parameters: the table whose rows it follows.
     held, held_structure = jax.tree.flatten((state, params))
-    owners = _state_owners(inner, grads, by_name, state)
-    owners += [by_name.get(name) for name in checks.leaf_names("grads", params)]
-    followers = {i: table for i, table in enumerate(owners) if table is not None}
-    for i, table in followers.items():
-        if jnp.shape(held[i])[:1] != table.dense_shape[:1]:
-            raise ValueError(
-                f"`IndexedSlices` of dense shape {table.dense_shape} came for a table "
-                f"of shape {jnp.shape(held[i])}. Pass `table.shape` as `dense_shape`."
-            )
+    owners = _state_owners(inner, grads, tables, state)
+    owners += checks.leaf_names("grads", params)
+    followers: dict[str, dict[int, Array]] = {name: {} for name in tables}
+    for i, name in enumerate(owners):
+        if name in tables:
+            _check_rows(name, tables[name], held[i])
+            followers[name][i] = held[i]
 
-    grad_rows = {i: table.values for i, table in tables.items()}
-    held_rows = {i: merging.get_rows(held[i], t.indices) for i, t in followers.items()}
-
-    def update(grad_rows: Any, held_rows: Any) -> Any:
-        state, params = held_structure.unflatten(_replace(held, held_rows))
-        grads = structure.unflatten(_replace(leaves, grad_rows))
+    def update(
+        grad_rows: dict[str, Array], held_rows: dict[str, dict[int, Array]]
+    ) -> tuple[ArrayTree, PyTree]:
+        changed = {i: x for rows in held_rows.values() for i, x in rows.items()}
+        state, params = held_structure.unflatten(
+            changed.get(i, x) for i, x in enumerate(held)
+        )
+        grads = structure.unflatten((named | grad_rows).values())
         return inner.update(grads, state, params, **extra_args)
 
-    elementwise.check(update, grad_rows, held_rows)
-    updates, new_state = update(grad_rows, held_rows)
+    counts = elementwise.rows_needed(update, tables, followers, (leaves, held))
+    views = {name: _View(table, counts[name]) for name, table in tables.items()}
+    for name, view in views.items():
+        if view.is_whole and view.count > 4 * view.table.indices.size:
+            _logger.warning(
+                "The optimizer treats %s by its shape, so `lazy` reads the whole "
+                "table on every step. Choose labels and masks by name to avoid that.",
+                name,
+            )
+    updates, new_state = update(
+        {name: view.gradient() for name, view in views.items()},
+        {
+            name: jax.tree.map(view.read, followers[name])
+            for name, view in views.items()
+        },
+    )
 
-    update_leaves = structure.flatten_up_to(updates)
-    for i, table in tables.items():
-        update_leaves[i] = slices.canonical(
-            IndexedSlices(update_leaves[i], table.indices, table.dense_shape)
-        )
+    updated = dict(zip(names, structure.flatten_up_to(updates), strict=True))
     new, state_structure = jax.tree.flatten(new_state)
-    for i, table in followers.items():
-        if i < len(new):
-            new[i] = merging.set_rows(held[i], table.indices, new[i])
-    return structure.unflatten(update_leaves), state_structure.unflatten(new)
+    for name, view in views.items():
+        rows = view.table.with_values(view.touched(updated[name]))
+        updated[name] = _shaped_like(slices.canonical(rows), sparse[name])
+        for i in followers[name]:
+            if i < len(new):
+                new[i] = merging.set_rows(held[i], rows.indices, view.touched(new[i]))
+    return structure.unflatten(updated.values()), state_structure.unflatten(new)
 
 
-def _replace(leaves: list[Any], changes: dict[int, Any]) -> list[Any]:
-    return [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
+class _View(NamedTuple):
+    """The `count` rows that `inner` sees: the touched ones and padding, or them all."""
+
+    table: IndexedSlices
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride] - hides tuple.count
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count == self.table.dense_shape[0]
+
+    def gradient(self) -> Array:
+        if self.is_whole:
+            return slices.to_dense(self.table)
+        return slices.pad(self.table, self.count).values
+
+    def read(self, x: Array) -> Array:
+        if self.is_whole:
+            return replicate(jnp.asarray(x))
+        return merging.get_rows(x, slices.pad(self.table, self.count).indices)
+
+    def touched(self, x: Array) -> Array:
+        if self.is_whole:
+            return merging.get_rows(x, self.table.indices)
+        return x[: self.table.indices.size]
+
+
+def _check_rows(name: str, table: IndexedSlices, follower: Leaf) -> None:
+    if jnp.shape(follower)[:1] != table.dense_shape[:1]:
+        raise ValueError(
+            f"{name} has dense shape {table.dense_shape}, but its table has shape "
+            f"{jnp.shape(follower)}. Pass `table.shape` as `dense_shape`."
+        )
+
+
+def _shaped_like(update: IndexedSlices, grad: Leaf) -> IndexedSlices:
+    """Pads an update to its gradient's shapes, as `optax.apply_if_finite` needs."""
+    if not is_slices(grad):
+        return update
+    shape, dtype = jnp.shape(grad.indices), slices.dtype_of(grad.indices)
+    update = slices.pad(update, math.prod(shape))
+    holds_padding = jnp.iinfo(dtype).max >= update.dense_shape[0]
+    return IndexedSlices(
+        update.values.reshape(*shape, *update.values.shape[1:]),
+        update.indices.reshape(shape).astype(dtype if holds_padding else jnp.int32),
+        update.dense_shape,
+    )
 
 
 def _state_owners(
-    inner: Any, grads: Any, tables: dict[str, IndexedSlices], state: Any
-) -> list[IndexedSlices | None]:
+    inner: optax.GradientTransformation,
+    grads: ArrayTree,
+    tables: dict[str, IndexedSlices],
+    state: PyTree,
+) -> list[str | None]:
     """Finds the state's leaves that follow each table, by making the tables longer.
 
     Matching by shape would confuse a table with a dense leaf of the same shape.
     """
     growth = {name: extra for extra, name in enumerate(tables, start=1)}
 
-    def state_shapes(growth: dict[str, int]) -> list[tuple[int, ...]]:
-        def stand_in(path: Any, x: Any) -> Any:
+    def init(growth: dict[str, int]) -> PyTree:
+        def stand_in(path: Path, x: Leaf) -> Leaf:
             extra = growth.get(checks.leaf_name("grads", path))
             if extra is None:
-                return slices.to_dense(x)
+                return x
             num_rows, *row = slices.shape_of(x)
             return jnp.zeros((num_rows + extra, *row), slices.dtype_of(x))
 
-        def init() -> Any:
-            return inner.init(
+        return jax.eval_shape(
+            lambda: inner.init(
                 jax.tree.map_with_path(stand_in, grads, is_leaf=is_sparse)
             )
+        )
 
-        return [x.shape for x in jax.tree.leaves(jax.eval_shape(init))]
-
-    shapes, grown = state_shapes(dict.fromkeys(growth, 0)), state_shapes(growth)
-    if len(shapes) != len(jax.tree.leaves(state)):
+    fresh, grown = init(dict.fromkeys(growth, 0)), init(growth)
+    if len(jax.tree.leaves(fresh)) != len(jax.tree.leaves(state)):
         raise ValueError(
             "The state given to `lazy` does not match the gradients. Pass the state "
             "that `init` made from a tree with the gradients' leaves."
         )
-    owners = []
-    by_growth = {growth[name]: table for name, table in tables.items()}
-    for old, new in zip(shapes, grown, strict=True):
-        table = None if old == new else by_growth.get(new[0] - old[0])
-        if old != new and (table is None or old != table.dense_shape):
+    if checks.leaf_names("", fresh) == checks.leaf_names("", grown):
+        by_growth = {extra: name for name, extra in growth.items()}
+        pairs = zip(jax.tree.leaves(fresh), jax.tree.leaves(grown), strict=True)
+        owners = [
+            None if old.shape == new.shape else by_growth.get(len(new) - len(old), "")
+            for old, new in pairs
+        ]
+    else:  # A longer table got another label.
+        owners = [name if name in tables else None for name in _by_path(grads, fresh)]
+    for name, leaf in zip(owners, jax.tree.leaves(fresh), strict=True):
+        if name is not None and (not name or leaf.shape != tables[name].dense_shape):
             elementwise.refuse("keeps state that is not one value for each element")
-        owners.append(table)
     return owners
 
 
-def apply_updates(params: Any, updates: Any) -> Any:
-    """Like `optax.apply_updates`, but an update may be `IndexedSlices` or `None`.
-
-    In a donated step, a table's touched rows are changed in place.
-
-    Args:
-        params: The parameters.
-        updates: A tree like `params`. `None` leaves its parameters as they are.
-
-    Returns:
-        The new parameters, in their own dtypes.
-
-    Examples:
-        >>> update = jaccum.IndexedSlices(jnp.ones(1), jnp.array([1]), (3,))
-        >>> jaccum.apply_updates(jnp.zeros(3), update).tolist()
-        [0.0, 1.0, 0.0]
-    """
-
-    def apply(path: Any, update: Any, param: Any) -> Any:
-        if update is None or param is None:
-            return param
-        if not is_slices(update):
-            return optax.apply_updates(param, slices.to_dense(update))
-        name = checks.leaf_name("updates", path)
-        slices.check_slices(name, update)
-        if update.dense_shape != jnp.shape(param):
-            raise ValueError(
-                f"{name} has dense shape {update.dense_shape}, but its parameter has "
-                f"shape {jnp.shape(param)}. Pass `table.shape` as `dense_shape`."
-            )
-        return _add_update(param, update)
-
-    return jax.tree.map_with_path(
-        apply, updates, params, is_leaf=lambda x: x is None or is_sparse(x)
-    )
-
-
-@jax.jit
-def _add_update(table: Any, update: IndexedSlices) -> Any:
-    if table.dtype == update.values.dtype and table.dtype.itemsize >= 4:
-        return slices.add_rows(table, slices.canonical(update))
-    # A narrow row is rounded once, after the whole update is added, as optax does.
-    merged = merging.merge(update)
-    dtype = promote(table.dtype, merged.values.dtype)
-    old = merging.get_rows(table, merged.indices).astype(dtype)
-    return merging.set_rows(table, merged.indices, old + merged.values.astype(dtype))
+def _by_path(grads: ArrayTree, state: PyTree) -> Iterator[str | None]:
+    """For each array in `state`, the gradient with whose path its own path ends."""
+    paths = {path for path, _ in jax.tree.leaves_with_path(grads, is_sparse)}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        ends = [path[i:] for i in range(len(path) + 1) if path[i:] in paths]
+        yield checks.leaf_name("grads", ends[0]) if ends and leaf.ndim else None

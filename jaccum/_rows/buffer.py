@@ -1,12 +1,14 @@
 """A sum of sparse gradients in a fixed number of rows."""
 
 import functools
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaccum._base.arrays import nan_if
+from jaccum._base.types import DType, Leaf
 from jaccum._rows.merging import assign_slots, sum_slots
 from jaccum._rows.slices import IndexedSlices
 
@@ -33,10 +35,10 @@ class RowBuffer(_Fields):
         return (self.num_rows, *self.values.shape[1:])
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.values.dtype
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "RowBuffer"], tuple[int | Array, ...]]:
         return build, (self.num_rows, *self)
 
 
@@ -49,12 +51,12 @@ def build(num_rows: int, *fields: Array) -> RowBuffer:
     return _buffer_class(num_rows)(*fields)
 
 
-def is_buffer(x: Any) -> bool:
+def is_buffer(x: Leaf) -> bool:
     return isinstance(x, RowBuffer)
 
 
 def empty(
-    shape: tuple[int, ...], max_rows: int, dtype: Any, weight_dtype: Any
+    shape: tuple[int, ...], max_rows: int, dtype: DType, weight_dtype: DType
 ) -> RowBuffer:
     return build(
         shape[0],

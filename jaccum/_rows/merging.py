@@ -1,13 +1,13 @@
 """Merging duplicate rows, and reading and writing a table's rows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaccum._base.arrays import at_least_float32, explicit_sharding, replicate
+from jaccum._base.types import ArrayTree, Leaf, Shaped
+from jaccum._rows import scatter
 from jaccum._rows.slices import IndexedSlices, canonical, is_sparse
 
 
@@ -30,10 +30,10 @@ def assign_slots(indices: Array, size: int, num_rows: int) -> tuple[Array, Array
 
 def sum_slots(values: Array, slots: Array, size: int) -> Array:
     zeros = jnp.zeros((size, *values.shape[1:]), values.dtype)
-    return zeros.at[slots].add(values, mode="drop", wrap_negative_indices=False)
+    return scatter.add(zeros, slots, values)
 
 
-def merge(leaf: Any) -> IndexedSlices:
+def merge(leaf: Leaf) -> IndexedSlices:
     """Adds up a sparse leaf's duplicates. Rows come out sorted, unique and padded."""
     rows = canonical(leaf)
     shape, dtype = rows.dense_shape, rows.values.dtype
@@ -50,21 +50,21 @@ def join(parts: list[IndexedSlices], shape: tuple[int, ...]) -> IndexedSlices:
     return IndexedSlices(jnp.concatenate(values), jnp.concatenate(indices), shape)
 
 
-def values_only(grads: Any) -> Any:
+def values_only(grads: ArrayTree) -> ArrayTree:
     """Replaces sparse leaves by their merged rows, whose norms are the dense ones."""
     return jax.tree.map(
         lambda x: merge(x).values if is_sparse(x) else x, grads, is_leaf=is_sparse
     )
 
 
-def get_rows(table: Any, indices: Array) -> Array:
+def get_rows(table: Shaped, indices: Array) -> Array:
     """Reads rows. Padding reads the last row, for `set_rows` to drop."""
     sharding = explicit_sharding(table)
     whole = None if sharding is None else sharding.update(spec=PartitionSpec())
     return jnp.asarray(table).at[indices].get(mode="clip", out_sharding=whole)
 
 
-def set_rows(table: Any, indices: Array, rows: Array) -> Array:
+def set_rows(table: Shaped, indices: Array, rows: Array) -> Array:
     table = jnp.asarray(table)
     return table.at[indices].set(
         rows.astype(table.dtype), mode="drop", out_sharding=explicit_sharding(table)

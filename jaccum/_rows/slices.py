@@ -5,7 +5,6 @@ import math
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,12 @@ import numpy as np
 from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
 
 from jaccum._base import checks
-from jaccum._base.arrays import along_rows, explicit_sharding, replicate
+from jaccum._base.arrays import along_rows, replicate
+from jaccum._base.types import Leaf, PyTree, Shaped
+from jaccum._rows import scatter
 
 _LARGE = 100_000_000
 
@@ -40,11 +42,11 @@ class IndexedSlices:
         [1.0, 0.0, 2.0, 0.0]
     """
 
-    values: Any
-    indices: Any
+    values: Shaped
+    indices: Shaped
     dense_shape: tuple[int, ...]
 
-    def __init__(self, values: Any, indices: Any, dense_shape: Sequence[int]) -> None:
+    def __init__(self, values: Leaf, indices: Leaf, dense_shape: Sequence[int]) -> None:
         try:
             shape = tuple(operator.index(n) for n in dense_shape)
         except TypeError:
@@ -62,35 +64,47 @@ class IndexedSlices:
             indices = np.asarray(indices, None if indices else np.int32)
         vars(self).update(values=values, indices=indices, dense_shape=shape)
 
-    def with_values(self, values: Any) -> "IndexedSlices":
+    __array_ufunc__ = None  # Makes NumPy leave `table + slices` to `__radd__`.
+
+    def __radd__(self, table: Leaf) -> Array:
+        """`table + slices`: how `optax.apply_updates` and `nnx.Optimizer` apply one."""
+        from jaccum._rows.updates import apply_updates  # It imports this file.
+
+        return apply_updates(table, self) if checks.is_array(table) else NotImplemented
+
+    def with_values(self, values: Shaped) -> "IndexedSlices":
         return IndexedSlices(values, self.indices, self.dense_shape)
 
-    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[int, ...]]:
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[list[tuple[GetAttrKey, Leaf]], tuple[int, ...]]:
         fields = [(GetAttrKey(k), getattr(self, k)) for k in ("values", "indices")]
         return fields, self.dense_shape
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], leaves: Any) -> "IndexedSlices":
+    def tree_unflatten(
+        cls, shape: tuple[int, ...], leaves: Sequence[Leaf]
+    ) -> "IndexedSlices":
         # JAX puts arbitrary objects in the leaves, so this bypasses `__init__`.
         self = object.__new__(cls)
         vars(self).update(values=leaves[0], indices=leaves[1], dense_shape=shape)
         return self
 
 
-def is_slices(x: Any) -> bool:
+def is_slices(x: Leaf) -> bool:
     return isinstance(x, IndexedSlices)
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: Leaf) -> bool:
     return isinstance(x, IndexedSlices | BCOO | BCSR)
 
 
-def shape_of(x: Any) -> tuple[int, ...]:
+def shape_of(x: Leaf) -> tuple[int, ...]:
     """The dense shape of a dense or sparse leaf."""
     return x.dense_shape if is_slices(x) else tuple(getattr(x, "shape", ()))
 
 
-def dtype_of(x: Any) -> np.dtype:
+def dtype_of(x: Leaf) -> np.dtype:
     """The dtype that a dense or sparse leaf has on the device."""
     x = x.values if is_slices(x) else x
     return jax.dtypes.canonicalize_dtype(getattr(x, "dtype", type(x)))
@@ -128,13 +142,13 @@ def check_slices(name: str, slices: IndexedSlices) -> None:
                 )
 
 
-def check_all_slices(root: str, tree: Any) -> None:
+def check_all_slices(root: str, tree: PyTree) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree, is_slices):
         if is_slices(leaf):
             check_slices(checks.leaf_name(root, path), leaf)
 
 
-def widen(indices: Any) -> Array:
+def widen(indices: ArrayLike) -> Array:
     """Makes indices wide enough to be compared with any number of rows."""
     indices = jnp.asarray(indices)
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
@@ -151,12 +165,25 @@ def canonical(leaf: IndexedSlices | BCOO | BCSR) -> IndexedSlices:
     return keep_rows(IndexedSlices(values, indices.astype(jnp.int32), shape), valid)
 
 
-def keep_rows(slices: IndexedSlices, keep: Any) -> IndexedSlices:
+def keep_rows(slices: IndexedSlices, keep: ArrayLike) -> IndexedSlices:
     """Turns flat rows into padding, except where `keep` (one flag, or one a row)."""
     values, shape = slices.values, slices.dense_shape
     return IndexedSlices(
         jnp.where(along_rows(keep, values), values, jnp.zeros((), values.dtype)),
         jnp.where(keep, slices.indices, shape[0]),
+        shape,
+    )
+
+
+def pad(slices: IndexedSlices, count: int) -> IndexedSlices:
+    """Appends padding to flat rows, until there are `count`."""
+    values, shape = slices.values, slices.dense_shape
+    extra = count - slices.indices.size
+    if not extra:
+        return slices
+    return IndexedSlices(
+        jnp.pad(values, [(0, extra)] + [(0, 0)] * (values.ndim - 1)),
+        jnp.pad(slices.indices, (0, extra), constant_values=shape[0]),
         shape,
     )
 
@@ -178,16 +205,17 @@ def _from_matrix(matrix: BCOO | BCSR) -> IndexedSlices:
 
 def add_rows(table: Array, slices: IndexedSlices) -> Array:
     """Adds canonical `slices` to `table`."""
-    return table.at[slices.indices].add(
-        slices.values.astype(table.dtype),
-        mode="drop",
-        out_sharding=explicit_sharding(table),
-    )
+    return scatter.add(table, slices.indices, slices.values)
 
 
-def to_dense(leaf: Any) -> Any:
-    if not is_slices(leaf):
-        return leaf.todense() if is_sparse(leaf) else leaf
+def to_dense(leaf: Leaf) -> Leaf:
+    return _to_dense(leaf) if is_sparse(leaf) else leaf
+
+
+@jax.jit
+def _to_dense(leaf: IndexedSlices | BCOO | BCSR) -> Array:
+    if not isinstance(leaf, IndexedSlices):
+        return leaf.todense()
     rows = canonical(leaf)
     dtype = rows.values.dtype
     # Duplicates add up in at least float32, like every other sum of gradients.
@@ -196,13 +224,13 @@ def to_dense(leaf: Any) -> Any:
     return add_rows(table, rows).astype(dtype)
 
 
-def densify(tree: Any) -> Any:
+def densify(tree: PyTree) -> PyTree:
     """Turns every `IndexedSlices`, `BCOO` and `BCSR` leaf into an array.
 
     It warns when an array has 100,000,000 elements or more.
 
     Args:
-        tree: Any pytree.
+        tree: PyTree pytree.
 
     Returns:
         The same tree, in which every other leaf is the same object.
