@@ -18,6 +18,7 @@ from jaccum._optimizer.lazy import apply_updates, lazy
 from jaccum._optimizer.replicas import merge_replicas, split_replicas
 from jaccum._optimizer.state import WindowState, from_multi_steps, has_updated
 from jaccum._rows.slices import IndexedSlices, densify
+from jaccum._step.fit import fit_microbatch_size
 
 __all__ = [
     "AccumulatorClosedError",
@@ -31,6 +32,7 @@ __all__ = [
     "apply",
     "apply_updates",
     "densify",
+    "fit_microbatch_size",
     "from_multi_steps",
     "get_loss_reduction",
     "has_updated",

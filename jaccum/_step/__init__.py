@@ -1,0 +1,1 @@
+"""One training step, and the microbatch size that fits it."""
