@@ -3,21 +3,22 @@
 import os
 import re
 import unittest
-from typing import Any
 
 import jax
 
 from jaccum._base import checks
 
 
-def available(platform: str | None) -> list[Any]:
+def available(platform: str | None) -> list[jax.Device]:
     try:
         return list(jax.local_devices(backend=platform))
     except RuntimeError:  # JAX has no back end for this platform.
         return []
 
 
-def require(user: str, platform: str | None, positions: tuple[int, ...] | None) -> Any:
+def require(
+    user: str, platform: str | None, positions: tuple[int, ...] | None
+) -> list[jax.Device]:
     """The devices at `positions`, or all of them. Skips the test if they are absent."""
     devices = available(platform)
     needed = 1 if positions is None else max(positions) + 1
