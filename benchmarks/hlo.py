@@ -72,8 +72,8 @@ def collectives(compiled):
     def visit(name, in_branch, in_loop):
         for op in program.bodies[name]:
             if op.is_collective:
-                kind = op.kind.removesuffix("-start")
-                yield Collective(kind, op.received, in_branch, in_loop)
+                kind = op.kind.removesuffix("-done")
+                yield Collective(kind, op.nbytes, in_branch, in_loop)
             branch, loop = op.kind == "conditional", op.kind == "while"
             for callee in program.callees(op):
                 yield from visit(callee, in_branch or branch, in_loop or loop)
@@ -92,8 +92,7 @@ def work(compiled, *, closing=False):
     for op, runs in program.schedule(program.entry, closing).items():
         if estimate := re.search(r'"estimated_cycles":"(\d+)"', op.attributes):
             cycles += runs * int(estimate[1])
-        parts = program.parts(op)
-        communicated += runs * sum(x.received for x in parts if x.is_collective)
+        communicated += runs * program.communicated(op)
         if not op.kind.endswith("-start"):  # Counted where it is done.
             moved += runs * program.moved(op)
             kernels += runs
@@ -108,27 +107,16 @@ class _Instruction(NamedTuple):
     attributes: str
 
     @property
-    def sizes(self):
-        return [
-            max(1, int(bits or 8) // 8)
-            * math.prod(map(int, filter(None, dims.split(","))))
-            for bits, dims in _ARRAY.findall(self.result)
-        ]
-
-    @property
     def nbytes(self):
-        return sum(self.sizes)
+        return sum(
+            max(1, int(bits or 8) // 8) * math.prod(map(int, re.findall(r"\d+", dims)))
+            for bits, dims in _ARRAY.findall(self.result)
+        )
 
     @property
     def is_collective(self):
-        return self.kind.removesuffix("-start") in _COLLECTIVES
-
-    @property
-    def received(self):
-        # The results of these two also list their operands.
-        if self.kind in ("all-gather-start", "collective-permute-start"):
-            return max(self.sizes)
-        return self.nbytes
+        # Of an asynchronous pair, the start's result also lists its operands.
+        return self.kind.removesuffix("-done") in _COLLECTIVES
 
 
 class _Program:
@@ -178,6 +166,12 @@ class _Program:
             return [op]
         fused = re.search(r"calls=%([\w.\-]+)", op.attributes)[1]
         return [part for inner in self.bodies[fused] for part in self.parts(inner)]
+
+    def communicated(self, op):
+        # The TPU compiler spells a reduce-scatter as a fused all-reduce and slice.
+        if "calls=%all-reduce-scatter" in op.attributes:
+            return op.nbytes
+        return sum(part.nbytes for part in self.parts(op) if part.is_collective)
 
     def moved(self, op):
         total = op.nbytes

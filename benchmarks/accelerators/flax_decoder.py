@@ -13,12 +13,14 @@ from flax import nnx
 from benchmarks.accelerators.decoder import HEAD, Decoder
 
 
-def _by_rows(x):
+def _by_rows(x, features=None):
+    """Shards rows over "data", and features over the axis given if the mesh has it."""
     mesh = jax.sharding.get_abstract_mesh()
+    spec = jax.P("data", None, features if features in mesh.axis_names else None)
     if "data" in mesh.explicit_axes:
-        return jax.sharding.reshard(x, jax.P("data"))
+        return jax.sharding.reshard(x, spec)
     if "data" in mesh.axis_names:
-        return jax.lax.with_sharding_constraint(x, jax.P("data"))
+        return jax.lax.with_sharding_constraint(x, spec)
     return x
 
 
@@ -35,11 +37,15 @@ class Layer(nnx.Module):
     def __call__(self, x):
         h = self.attention_norm(x)
         heads = (*x.shape[:2], -1, HEAD)
-        q, k, v = (f(h).reshape(heads) for f in (self.query, self.key, self.value))
+        q, k, v = (
+            _by_rows(f(h), "model").reshape(heads)
+            for f in (self.query, self.key, self.value)
+        )
         mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-        x = _by_rows(x + self.out(mixed.reshape(x.shape)))
+        x = _by_rows(x + self.out(_by_rows(mixed.reshape(x.shape), "model")))
         h = self.mlp_norm(x)
-        return _by_rows(x + self.down(nnx.silu(self.gate(h)) * self.up(h)))
+        gate, up = (_by_rows(f(h), "model") for f in (self.gate, self.up))
+        return _by_rows(x + self.down(nnx.silu(gate) * up))
 
 
 class Model(nnx.Module):
@@ -68,7 +74,7 @@ class Model(nnx.Module):
             )
         else:
             x = functools.reduce(apply, self.layers, x)
-        return self.embed.attend(self.norm(x))
+        return _by_rows(self.embed.attend(self.norm(x)), "model")
 
 
 class FlaxDecoder(Decoder):
