@@ -12,7 +12,7 @@ from jaccum._core.accumulator import (
 )
 from jaccum._core.loss import Loss, get_loss_reduction, reduce_loss, replica_loss
 from jaccum._core.rules import ReduceOp
-from jaccum._microbatch.api import value_and_grad
+from jaccum._microbatch.api import microbatch, value_and_grad
 from jaccum._optimizer.api import accumulate
 from jaccum._optimizer.lazy import apply_updates, lazy
 from jaccum._optimizer.replicas import merge_replicas, split_replicas
@@ -39,6 +39,7 @@ __all__ = [
     "init",
     "lazy",
     "merge_replicas",
+    "microbatch",
     "num_accumulated",
     "reduce_loss",
     "replica_loss",

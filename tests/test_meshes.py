@@ -141,10 +141,11 @@ def test_summed_gradients_cannot_take_per_replica_weights():
         jax.jit(mapped)(support.make_params(), support.make_batch(8))
 
 
-def test_fsdp_with_an_axis_name_is_refused():
+def test_fsdp_with_an_axis_name_gathers_once_and_scatters_once():
     mesh = support.make_mesh(True, data=4)
-    with pytest.raises(ValueError, match=r"params is sharded over 'data'.*FSDP"):
-        compile_on(mesh, P("data"), P("data"), microbatch_size=2, axis_name="data")
+    found = compile_on(mesh, P("data"), P("data"), microbatch_size=2, axis_name="data")
+    large = [(c.kind, c.in_loop) for c in found if c.nbytes > 16]
+    assert large == [("all-gather", False), ("reduce-scatter", False)]
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -318,7 +318,7 @@ X = np.ones(4)
             ValueError,
             "2 rows",
         ),
-        (mean, {"has_aux": True, "aux_reduction": "min"}, (), ValueError, "'min'"),
+        (mean, {"has_aux": True, "aux_reduction": "mode"}, (), ValueError, "'mode'"),
         (
             lambda w, x, s: (w, [s]),
             {"state_argnum": 2},

@@ -44,23 +44,25 @@ def nan_if(bad: Array, x: Array) -> Array:
 
 def explicit_sharding(x: Shaped) -> NamedSharding | None:
     """The sharding in `x`'s type, which it has only on an Explicit mesh."""
-    sharding = jax.typeof(x).sharding
+    sharding = mapped.type_of(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
 def sharded_over(x: Shaped) -> list[Axes]:
     """The Explicit mesh axes that shard each of `x`'s axes."""
-    return [mapped.as_axes(names) for names in jax.typeof(x).sharding.spec.partitions]
+    return [
+        mapped.as_axes(names) for names in mapped.type_of(x).sharding.spec.partitions
+    ]
 
 
 def unreduced(x: Shaped) -> frozenset[Axis]:
     """The mesh axes over which `x` is a sum that is yet to be taken."""
-    return jax.typeof(x).sharding.spec.unreduced
+    return mapped.type_of(x).sharding.spec.unreduced
 
 
 def reduced_like(scalar: Array, x: Shaped) -> Array:
     """Types `scalar` so that it can multiply `x`, which is unreduced."""
-    sharding = jax.typeof(x).sharding
+    sharding = mapped.type_of(x).sharding
     spec = PartitionSpec(reduced=unreduced(x))
     return jax.sharding.reshard(scalar, sharding.update(spec=spec))
 
@@ -80,8 +82,12 @@ def full_like(
     return mapped.vary(full, mapped.varying(like))
 
 
+def is_on_device(x: Shaped) -> bool:
+    return mapped.type_of(x).memory_space == jax.memory.Space.Device
+
+
 def to_memory(x: Array, space: jax.memory.Space) -> Array:
-    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
+    return x if mapped.type_of(x).memory_space == space else jax.device_put(x, space)
 
 
 def on_device(tree: ArrayTree) -> ArrayTree:
@@ -96,15 +102,15 @@ def on_device(tree: ArrayTree) -> ArrayTree:
 def store_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
     """Undoes `on_device`: gives each leaf the memory space of its counterpart."""
     return jax.tree.map(
-        lambda x, model: to_memory(x, jax.typeof(model).memory_space), tree, like
+        lambda x, model: to_memory(x, mapped.type_of(model).memory_space), tree, like
     )
 
 
 def shard_like(x: Array, like: Shaped) -> Array:
     """Gives `x` the memory space and the Explicit sharding of `like`."""
-    x = to_memory(x, jax.typeof(like).memory_space)
+    x = to_memory(x, mapped.type_of(like).memory_space)
     sharding = explicit_sharding(like)
-    if sharding is None or sharding.spec == jax.typeof(x).sharding.spec:
+    if sharding is None or sharding.spec == mapped.type_of(x).sharding.spec:
         return x
     return jax.sharding.reshard(x, sharding)
 
@@ -135,7 +141,7 @@ def cast_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
     """Gives leaves the dtypes and shardings of `like`, and varies them as it does."""
 
     def cast(x: Array, model: Shaped) -> Array:
-        dtype = jax.typeof(model).dtype
+        dtype = mapped.type_of(model).dtype
         x = x if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.astype(x, dtype)
         return mapped.vary(shard_like(x, model), mapped.varying(model))
 

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.typing import ArrayLike
 
-from jaccum._base.types import ArrayTree, Axes, Axis, AxisName, DType
+from jaccum._base.types import ArrayTree, Axes, Axis, AxisName, DType, Shaped
 
 
 def as_axes(axis_name: AxisName) -> Axes:
@@ -42,13 +42,17 @@ def in_shard_map() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def type_of(x: Shaped) -> ShapedArray:
+    return x if isinstance(x, ShapedArray) else jax.typeof(x)
+
+
 def varying(tree: ArrayTree) -> frozenset[Axis]:
     """The axes over which some leaf is typed as differing between replicas."""
     return frozenset().union(
         *(
-            jax.typeof(x).manual_axis_type.varying
+            type_of(x).manual_axis_type.varying
             for x in jax.tree.leaves(tree)
-            if isinstance(x, Tracer | jax.ShapeDtypeStruct)
+            if isinstance(x, Tracer | ShapedArray | jax.ShapeDtypeStruct)
         )
     )
 

@@ -111,16 +111,17 @@ class Loss:
         return float(self.value)
 
 
-def _no_single(name: str) -> property:
-    def refuse(self: Loss) -> NoReturn:
-        raise ValueError(
-            f"This `Loss` has {len(self.terms)} terms, and so no single `{name}`. "
-            "Accumulating across calls needs one. Use one call instead: pass the whole "
-            "batch to `jaccum.value_and_grad`, or to `train_step` without "
-            f"`accumulate`. `loss.terms` gives each term's own `{name}`."
-        )
+def refuse_terms(count: int, name: str) -> NoReturn:
+    raise ValueError(
+        f"This `Loss` has {count} terms, and so no single `{name}`. Accumulating across "
+        "calls needs one. Use one call instead: pass the whole batch to "
+        "`jaccum.value_and_grad`, or to `train_step` without `accumulate`. "
+        f"`loss.terms` gives each term's own `{name}`."
+    )
 
-    return property(refuse)
+
+def _no_single(name: str) -> property:
+    return property(lambda self: refuse_terms(len(self.terms), name))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -238,28 +239,28 @@ def get_loss_reduction(loss: object = None) -> ReduceOp:
     return loss.reduction if isinstance(loss, Loss) else ReduceOp.SUM
 
 
+def slopes(
+    value: Array, weight: Array, total: Array, mean: Array
+) -> tuple[Array, Array]:
+    """The derivatives of a `mean` of weight `total`, by one part's value and weight.
+
+    The second matters only if the weight depends on what is differentiated. With a mask
+    nothing reads it, and JAX drops the work that makes `mean`.
+    """
+    shift = jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value) - mean
+    return rules.divide(weight, total), rules.divide(shift, total)
+
+
 @jax.custom_jvp
 def _part(value: Array, weight: Array, total: Array, mean: Array) -> Array:
+    """What one part adds to a mean. The parts' derivatives add up to the mean's."""
     return rules.weigh(value, rules.divide(weight, total))
 
 
 @_part.defjvp
 def _part_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
-    (value, weight, total, mean), (dvalue, dweight, _, _) = primals, tangents
-    shift = jnp.where((weight == 0) & ~jnp.isfinite(value), 0, value) - mean
-    slope = rules.divide(weight, total) * dvalue + rules.divide(shift, total) * dweight
-    return _part(*primals), slope
-
-
-def part_of_mean(value: Array, weight: Array, total: Array, mean: Array) -> Array:
-    """What one mean `value` adds to the `mean` of many, whose weights add to `total`.
-
-    The derivatives of all the parts add up to the mean's, even where the weights depend
-    on what is differentiated: a part moves by `(w dl + (l - mean) dw) / total`. Only
-    then is `mean` read, so with a mask the compiler drops the work that makes it.
-    """
-    parts = (jnp.astype(x, value.dtype) for x in (value, weight, total, mean))
-    return _part(*mapped.vary(list(parts), mapped.varying([value, weight])))
+    by_value, by_weight = slopes(*primals)
+    return _part(*primals), by_value * tangents[0] + by_weight * tangents[1]
 
 
 def replica_loss(loss: Loss | ArrayLike, axis_name: AxisName) -> Array:
@@ -295,6 +296,7 @@ def replica_loss(loss: Loss | ArrayLike, axis_name: AxisName) -> Array:
         weight = jnp.astype(term.weight, value.dtype)
         total = mapped.psum(weight, axes)
         mean = rules.divide(mapped.psum(rules.weigh(value, weight), axes), total)
-        return part_of_mean(value, weight, total, mean)
+        parts = [value, weight, total, mean]
+        return _part(*mapped.vary(parts, mapped.varying(parts)))
 
     return functools.reduce(operator.add, map(scaled, loss.terms))

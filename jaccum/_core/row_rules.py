@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaccum._base import arrays, mapped
-from jaccum._base.types import Axes, DType, Leaf, Total
+from jaccum._base.types import Axes, DType, Fun, Leaf, Total
 from jaccum._core import rules
 from jaccum._rows import buffer, merging, slices
 from jaccum._rows.buffer import RowBuffer
@@ -126,11 +126,18 @@ class Tabled(rules.Rule):
         return IndexedSlices(values, indices.astype(jnp.int32), total.values.shape)
 
 
+def _map_floats(fun: Fun, total: Total) -> Total:
+    def visit(x: Array) -> Array:
+        return fun(x).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+    return jax.tree.map(visit, total)
+
+
 def scale(total: Total, factor: Array) -> Total:
-    """Multiplies the floats in any rule's total, and leaves its indices alone."""
+    """Multiplies a dense or sparse sum, and leaves its indices alone."""
+    return _map_floats(lambda x: rules.weigh(x, factor), total)
 
-    def scale_leaf(x: Array) -> Array:
-        inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-        return rules.weigh(x, factor).astype(x.dtype) if inexact else x
 
-    return jax.tree.map(scale_leaf, total)
+def divide(total: Total, weight: Array) -> Total:
+    """Divides a dense or sparse sum, and leaves its indices alone."""
+    return _map_floats(lambda x: rules.divide(x, weight), total)

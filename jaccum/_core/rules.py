@@ -57,7 +57,8 @@ def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
 def weigh(x: Array, weight: Array) -> Array:
     """`weight * x` in at least float32. At weight 0 it is zero, even for NaN."""
     wide = at_least_float32(x.dtype)
-    if arrays.unreduced(x):  # No element of it can be looked at, only scaled.
+    if arrays.unreduced(x):  # It cannot be selected from, only scaled.
+        x = lax.cond(weight == 0, lambda x: arrays.full_like(x, 0), lambda x: x, x)
         return x.astype(wide) * arrays.reduced_like(weight.astype(wide), x)
     return _product(x.astype(wide), along_rows(weight.astype(wide), x))
 
@@ -95,7 +96,7 @@ class Rule:
         """Turns a total into the result, given the weight of all that is in it."""
         return total
 
-    def credit(self, cotangent: Total, total: Total, index: Array) -> Total:
+    def credit(self, cotangent: Array, total: Total, index: Array) -> Array:
         """The part of a total's cotangent that goes to value number `index`."""
         return cotangent
 
@@ -190,9 +191,8 @@ class Extreme(Rule):
     def finish(self, total: Best, weight: Array) -> Array:
         return total.value
 
-    def credit(self, cotangent: Best, total: Best, index: Array) -> Best:
-        mine = jnp.where(total.source == index, cotangent.value, 0)
-        return cotangent._replace(value=mine)
+    def credit(self, cotangent: Array, total: Best, index: Array) -> Array:
+        return jnp.where(total.source == index, cotangent, 0)
 
 
 MAX, MIN = Extreme(largest=True), Extreme(largest=False)

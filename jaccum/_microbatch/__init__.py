@@ -1,1 +1,1 @@
-"""`value_and_grad`: one call, many microbatches."""
+"""One call, many microbatches: `value_and_grad` and `microbatch`, on one fold."""

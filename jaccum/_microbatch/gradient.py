@@ -1,165 +1,220 @@
-"""One microbatch's gradient."""
+"""A call's value and gradient: each replica's sums, and the one reduction after them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaccum._base import checks, jit, mapped
-from jaccum._core import align
-from jaccum._microbatch import outputs
-from jaccum._microbatch.options import Options
-from jaccum._programs import lookups
-from jaccum._rows import merging, slices
-from jaccum._rows.slices import IndexedSlices
+from jaccum._base import arrays, checks, jit
+from jaccum._base.types import ArrayTree, Leaf, PyTree
+from jaccum._core import row_rules, rules
+from jaccum._core.loss import Loss, refuse_terms
+from jaccum._microbatch import mesh, parameters, placement
+from jaccum._microbatch.call import Call
+from jaccum._microbatch.mesh import Replica
+from jaccum._microbatch.parameters import Parameter
+from jaccum._microbatch.settings import Settings
+from jaccum._microbatch.summing import Summing, Sums
+from jaccum._rows import slices
 
 
-class Params:
-    """Argument 0, parted by leaf name into dense leaves, sparse tables and the rest."""
+def _run(
+    call: Call, params: Sequence[Parameter], body: PyTree, own: ArrayTree = None
+) -> PyTree:
+    """Runs `summing, sums, common, own = body(replica)`, and puts the value together."""
 
-    def __init__(self, tree: Any, sparse: Any) -> None:
-        leaves, self._structure = jax.tree.flatten(tree)
-        self._leaves = dict(zip(_names(tree), leaves, strict=True))
-        self.dense: dict[str, Array] = {}
-        self.tables: dict[str, Array] = {}
-        for (name, leaf), masked in zip(
-            self._leaves.items(), _mask(sparse, tree), strict=True
-        ):
-            if not checks.is_inexact_array(leaf):
-                continue
-            if masked and not leaf.ndim:
-                raise ValueError(
-                    f"{name} is marked sparse, but is a scalar, which has no rows. "
-                    "Mark only the tables in `sparse`."
-                )
-            (self.tables if masked else self.dense)[name] = leaf
-        if not self.dense and not self.tables:
-            raise TypeError(
-                "Argument 0 holds no floating-point array to differentiate. Pass the "
-                "parameters first, as arrays: `jnp.asarray(1.0)`, not `1.0`."
-            )
+    def replica_body(replica: Replica) -> ArrayTree:
+        summing = Summing(replica, params)
+        sums, common, own = body(replica, summing)
+        with jax.named_scope("jaccum.reduce"):
+            values = mesh.finish(summing.tallies, sums.outputs, replica.axes)
+            state = _join_state(replica, sums.state)
+        return (values[0], state, common), (values[1], own)
 
-    def with_arrays(self, arrays: dict[str, Any]) -> Any:
-        return self._structure.unflatten({**self._leaves, **arrays}.values())
-
-    def gradient(self, grads: dict[str, Any]) -> Any:
-        """Lays out `grads` like argument 0, with `None` for its other leaves."""
-        return self._structure.unflatten(map(grads.get, self._leaves))
-
-    def by_name(self, gradient: Any) -> dict[str, Any]:
-        """Undoes `gradient`."""
-        leaves = self._structure.flatten_up_to(gradient)
-        return dict(zip(self._leaves, leaves, strict=True))
-
-
-def _names(tree: Any) -> list[str]:
-    """Leaf names, made distinct: a custom node may print two keys alike."""
-    names = checks.leaf_names("params", tree)
-    distinct = len(set(names)) == len(names)
-    return names if distinct else [f"{name} (leaf {i})" for i, name in enumerate(names)]
-
-
-def _mask(sparse: Any, tree: Any) -> list[Any]:
-    def is_flag(x: Any) -> bool:
-        return isinstance(x, bool | np.bool_)
-
-    # An Equinox module of booleans is callable too, but it is a mask.
-    if callable(sparse) and not any(map(is_flag, jax.tree.leaves(sparse))):
-        sparse = sparse(tree)
-    for path, entry in jax.tree.leaves_with_path(sparse):
-        if not is_flag(entry):
-            raise TypeError(
-                f"{checks.leaf_name('sparse', path)} is {checks.describe(entry)}. "
-                "Pass a tree of Python booleans, or a function from the parameters to "
-                "one."
-            )
-    return checks.broadcast_prefix("sparse", sparse, "params", tree)
-
-
-class Result(NamedTuple):
-    dense: dict[str, Array]
-    tables: dict[str, IndexedSlices]
-    outputs: tuple[outputs.Output, Any]  # The loss, and `aux`.
-    state: Any  # With its untraceable leaves hidden.
-
-
-def differentiate(
-    options: Options, params: Params, args: list[Any], kwargs: Any, num_rows: int
-) -> Result:
-    """Differentiates `fun` on the microbatch in `args`."""
-
-    def objective(tables: Any, dense: Any) -> tuple[Array, Any]:
-        returned = options.fun(params.with_arrays(tables | dense), *args[1:], **kwargs)
-        loss, state, aux = _unpack(options, returned)
-        if options.state_argnum is not None:
-            _check_state(args[options.state_argnum], state)
-        output = outputs.of_loss(loss, options.reduction, num_rows)
-        dtype = slices.dtype_of(loss.value if output.is_loss else loss)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(f"The loss has dtype {dtype}. Return a real float.")
-        aux = outputs.of_aux(aux, options.aux_reduction, output, num_rows)
-        # A loss that `fun` has averaged over replicas still counts once on each.
-        value = mapped.vary(output.value, mapped.checked(options.axes))
-        return value, ((output, aux), jit.hide(state))
-
-    if params.tables:
-        extra, tables, dense = lookups.value_and_grad(
-            objective, params.tables, params.dense
-        )
-    else:
-        tables = {}
-        dense, extra = jax.grad(objective, 1, has_aux=True)({}, params.dense)
-    if options.transform is not None:
-        dense, tables = _transform(options.transform, params, dense, tables)
-    return Result(dense, tables, *extra)
-
-
-def _unpack(options: Options, returned: Any) -> tuple[Any, Any, Any]:
-    fields = ["loss"]
-    fields += ["state"] * (options.state_argnum is not None) + ["aux"] * options.has_aux
-    if len(fields) == 1:
-        return returned, None, None
-    if not isinstance(returned, tuple | list) or len(returned) != len(fields):
-        found = (
-            f"{len(returned)} values"
-            if isinstance(returned, tuple | list)
-            else checks.describe(returned)
-        )
-        raise TypeError(
-            f"With has_aux={options.has_aux} and state_argnum={options.state_argnum}, "
-            f"`fun` must return `({', '.join(fields)})`, but its result is {found}."
-        )
-    named = dict(zip(fields, returned, strict=True))
-    return named["loss"], named.get("state"), named.get("aux")
-
-
-def _check_state(old: Any, new: Any) -> None:
-    before, after = (
-        jax.tree.map(lambda x: str(slices.shape_of(x)), s) for s in (old, new)
+    model, (values, state, common), (own_values, own) = mesh.run(
+        call,
+        replica_body,
+        own,
+        varied={x.position for x in params},
+        uncast={x.position for x in params if x.sparse},
     )
-    if jax.tree.structure(old) != jax.tree.structure(new) or (
-        jax.tree.leaves(before) != jax.tree.leaves(after)
+    loss, aux = mesh.result(model, values | own_values)
+    value = [loss]
+    value += [] if call.settings.state_argnum is None else [call.state_tree(state)]
+    value += [aux] if call.settings.has_aux else []
+    return tuple(value) if len(value) > 1 else loss, common, own
+
+
+def _join_state(replica: Replica, state: list[Array]) -> list[Array]:
+    call = replica.model.call
+    given = call.settings.state_reduction
+    chosen = checks.broadcast_prefix("state_reduction", given, "state", call.state)
+    leaves = zip(
+        checks.leaf_names("state", call.state),
+        jax.tree.leaves(call.state),
+        chosen,
+        strict=True,
+    )
+    joined = []
+    for (name, _, rule), old, new in zip(
+        (x for x in leaves if jit.is_data(x[1])),
+        replica.inputs.state,
+        state,
+        strict=True,
     ):
-        raise ValueError(
-            f"`fun` got a state of shapes {before}, but returned {after}. Return one "
-            "of the same structure and shapes, second: `(loss, state)` or "
-            "`(loss, state, aux)`."
+        if rule == "mean" and not jnp.issubdtype(new.dtype, jnp.inexact):
+            rule = None
+        if rule and not checks.is_numeric(new):
+            raise TypeError(
+                f"{name} is {checks.describe(new)}, which has no {rule!r}. Give it None "
+                "in `state_reduction`."
+            )
+        joined.append(
+            rules.join_state(rule, old, new, replica.axes) if replica.axes else new
         )
+    return joined
 
 
-def _transform(
-    transform: Any, params: Params, dense: Any, tables: Any
-) -> tuple[Any, Any]:
-    merged = {name: merging.merge(grad) for name, grad in tables.items()}
-    given = params.gradient(dense | {name: x.values for name, x in merged.items()})
-    new = params.by_name(align.align(given, transform(given)))
+def _cast(grad: Leaf, x: Parameter) -> Leaf:
+    if slices.is_slices(grad):
+        return grad.with_values(grad.values.astype(x.grad_dtype))
+    return grad.astype(x.grad_dtype)
 
-    def get(name: str, old: Array) -> Array:
-        return jnp.zeros_like(old) if new[name] is None else new[name]
 
-    return {name: get(name, grad) for name, grad in dense.items()}, {
-        name: IndexedSlices(get(name, x.values), x.indices, x.dense_shape)
-        for name, x in merged.items()
+def value_and_grad(
+    settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
+) -> tuple[PyTree, PyTree]:
+    call = Call(settings, args, kwargs)
+    params, over = parameters.find(call), mesh.mapped_axes(call)
+    parameters.warn_of_fp8_state(params)
+    summed = {i for i, x in enumerate(params) if not (x.sparse or x.keep_max)}
+    # These are summed over the replicas outside, straight into their sharding.
+    scattered = {i for i in summed if params[i].place.spans(over)}
+
+    def body(replica: Replica, summing: Summing) -> ArrayTree:
+        axes, term = replica.axes, summing.types.terms[0]
+        bound = tuple(axis for axis in axes if axis not in over)
+        # Each replica can scale by its own weight, and the reduction put that right.
+        # That spares the call a collective, and the replicas a wait before the loop.
+        estimate = bool(axes) and term.is_loss and term.rule == "mean"
+        estimate &= not (summing.needs_total_weight or scattered)
+        sums = summing.run(estimate=estimate)
+        weight = rules.Sum().join(sums.outputs[0].weight, axes)
+        common, own = {}, {}
+        for i, (x, rule, total) in enumerate(
+            zip(params, summing.rules, sums.grads, strict=True)
+        ):
+            total = row_rules.scale(total, sums.divisor) if estimate else total
+            if i in summed and bound:
+                total = placement.scatter(total, x.place.spec, bound)
+            if i in scattered:
+                own[i] = total[None]
+                continue
+            if left := over if i in summed else axes:
+                total = rule.join(total, left)
+            grad = rule.finish(total, weight)
+            common[i] = _cast(row_rules.divide(grad, weight) if estimate else grad, x)
+        return sums, common, own
+
+    value, grads, stacks = _run(call, params, body)
+    for i, stack in stacks.items():
+        grads[i] = _cast(placement.gather(stack, params[i].place, over), params[i])
+    placed = [
+        grads[i] if x.sparse else x.place.put(grads[i]) for i, x in enumerate(params)
+    ]
+    return value, parameters.tree(call, params, placed)
+
+
+class Added(NamedTuple):
+    """A call whose gradient has not crossed replicas.
+
+    Where `axis_name` is an axis of the mesh, all but `value` have a leading axis with
+    an entry for each replica.
+
+    Attributes:
+        value: As from `value_and_grad`, over all replicas.
+        sums: For each leaf of argument 0: its sum, with the replica's gradient added
+            times its weight. That is 1 for a summed loss, and a bad one adds nothing.
+        grads: For each leaf that was differentiated and had no sum, its gradient.
+        loss: The replica's own.
+    """
+
+    value: PyTree
+    sums: list[Array | None]
+    grads: list[Leaf]
+    loss: Loss
+
+
+def add_to(
+    settings: Settings,
+    args: Sequence[PyTree],
+    kwargs: dict[str, PyTree],
+    sums: Sequence[Array | None],
+    frozen: Sequence[bool],
+) -> Added:
+    """Adds a call's gradient to `sums`, a list like the leaves of argument 0.
+
+    A sparse or `keep_max` leaf has no use for one: its gradient comes back.
+    """
+    call = Call(settings, args, kwargs)
+    params, over = parameters.find(call, frozen), mesh.mapped_axes(call)
+    parameters.warn_of_fp8_state(params)
+    # A batch that the replicas do not divide is run by all of them together.
+    alone = bool(mesh.unbound_axes(call)[1]) and not over
+    into = {
+        i: sums[x.leaf]
+        for i, x in enumerate(params)
+        if sums[x.leaf] is not None and not (x.sparse or x.keep_max or alone)
     }
+
+    def body(replica: Replica, summing: Summing) -> ArrayTree:
+        terms = summing.tallies[: len(summing.types.terms)]
+        if len(terms) > 1:
+            refuse_terms(len(terms), "weight")
+        given = jax.tree.map(lambda x: x[0], replica.own) if over else replica.own
+        totals = summing.run(given)
+        own = terms[0].finish(totals.outputs[0], ())
+        weight = arrays.nan_if(~jnp.isfinite(totals.divisor), totals.outputs[0].weight)
+        loss = Loss(getattr(own, "value", own), weight, terms[0].like.rule)
+        result = (
+            {i: totals.grads[i] for i in given},
+            _own_grads(params, summing, totals, loss, given),
+            loss,
+        )
+        return totals, None, jax.tree.map(lambda x: x[None], result) if over else result
+
+    value, _, (added, grads, loss) = _run(call, params, body, into)
+    new = list(sums)
+    if alone:
+        grads, loss = mesh.on_first_replica(call, (grads, loss))
+    for i, x in enumerate(params):
+        if i in added:
+            new[x.leaf] = added[i]
+    return Added(
+        value,
+        new,
+        parameters.by_leaf(call, params, [grads.get(i) for i in range(len(params))]),
+        loss,
+    )
+
+
+def _own_grads(
+    params: Sequence[Parameter],
+    summing: Summing,
+    sums: Sums,
+    loss: Loss,
+    added: ArrayTree,
+) -> dict[int, Leaf]:
+    """The gradients of the replica's own loss, for the parameters that had no sum."""
+    grads = {}
+    for i, (x, rule, total) in enumerate(
+        zip(params, summing.rules, sums.grads, strict=True)
+    ):
+        if i not in added:
+            grad = rule.finish(total, loss.weight)
+            if loss.reduction is rules.ReduceOp.MEAN and not x.keep_max:
+                grad = row_rules.scale(grad, rules.divide(sums.divisor, loss.weight))
+            grads[i] = _cast(grad, x)
+    return grads

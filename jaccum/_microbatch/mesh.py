@@ -5,74 +5,138 @@ over the data axes alone keeps each replica's sum local until the end, and leave
 other axes to the compiler.
 """
 
-import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaccum._base import checks, jit, mapped
-from jaccum._base.arrays import sharded_over
-from jaccum._base.mapped import Axes
-from jaccum._microbatch import loop, outputs, split
-from jaccum._microbatch.options import Options
+from jaccum._base import mapped
+from jaccum._base.types import ArrayTree, Axes, Fun, PyTree, Shaped
+from jaccum._core import rules
+from jaccum._microbatch import batch, keys, views
+from jaccum._microbatch.call import Call, Inputs
+from jaccum._microbatch.model import Model
+from jaccum._microbatch.outputs import Running, Tally
+from jaccum._programs import localize
 
 
-def run(options: Options, args: list[Any], kwargs: Any) -> tuple[Any, Any]:
-    """Returns `(value, grads)` for one call."""
-    unbound = tuple(axis for axis in options.axes if not mapped.is_bound(axis))
-    if unbound:
-        totals, rows = _run_on_mesh(options, unbound, args, kwargs)
-    else:
-        totals, rows = loop.run(options, args, kwargs)
-    loss, aux = outputs.finish(totals.outputs, rows)
-    value = [loss]
-    value += [] if options.state_argnum is None else [jit.reveal(totals.state)]
-    value += [aux] if options.has_aux else []
-    return (tuple(value) if len(value) > 1 else loss), totals.grads
+class Replica(NamedTuple):
+    """What the loop starts from.
+
+    Attributes:
+        inputs: This replica's.
+        axes: The bound axes that it has to reduce over.
+        own: Its part of the arrays that were given for each replica.
+    """
+
+    model: Model
+    inputs: Inputs
+    axes: Axes
+    own: ArrayTree
 
 
-def _run_on_mesh(options: Options, axes: Axes, args: list[Any], kwargs: Any) -> Any:
-    mesh = split.current_mesh((args, kwargs))
-    for axis in axes:
+def unbound_axes(call: Call) -> tuple[jax.sharding.AbstractMesh, Axes]:
+    """The mesh, and those axes in `axis_name` that the caller has not mapped over."""
+    settings = call.settings
+    mesh = batch.current_mesh((call.inputs, settings.grad_sharding))
+    unbound = tuple(axis for axis in settings.axes if not mapped.is_bound(axis))
+    for axis in unbound:
         if axis not in mesh.axis_names:
             raise ValueError(
                 f"axis_name={axis!r} is neither a mapped axis nor an axis of the "
                 f"current mesh, whose axes are {mesh.axis_names}. Call this inside "
                 "`pmap`, `shard_map` or `jax.set_mesh`, or leave `axis_name` out."
             )
-    _refuse_sharded(args[0], axes)
-    batch = {i: args[i] for i in options.batch_argnums}
-    if split.count_rows(batch) % math.prod(mesh.shape[axis] for axis in axes):
-        # Such a batch cannot be sharded over the axes, so there is nothing to reduce.
-        bound = tuple(axis for axis in options.axes if axis not in axes)
-        return loop.run(dataclasses.replace(options, axes=bound), args, kwargs)
-
-    def replica(batch: Any, others: Any) -> Any:
-        args, kwargs = jit.reveal(others)
-        return loop.run(options, [batch.get(i, x) for i, x in enumerate(args)], kwargs)
-
-    others = jit.hide(([None if i in batch else x for i, x in enumerate(args)], kwargs))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return _map_over(axes, replica, batch, others)
+    return mesh, unbound
 
 
-def _map_over(axes: Axes, fun: Any, batch: Any, others: Any) -> Any:
-    """Runs `totals, rows = fun(batch, others)` on each replica's part of the batch."""
+def mapped_axes(call: Call) -> Axes:
+    """The axes that `run` maps over: none, for a batch that they cannot shard."""
+    mesh, axes = unbound_axes(call)
+    return () if call.num_rows % math.prod(mesh.shape[a] for a in axes) else axes
+
+
+def run(
+    call: Call,
+    body: Callable[[Replica], tuple[ArrayTree, ArrayTree]],
+    own: ArrayTree = None,
+    *,
+    varied: Collection[int],
+    uncast: Collection[int] = (),
+) -> tuple[Model, ArrayTree, ArrayTree]:
+    """Runs `common, own = body(replica)` on each replica.
+
+    Args:
+        call: The arguments.
+        body: Returns what all replicas agree on, and what each has of its own. Over
+            `mapped_axes`, the latter are joined along axis 0.
+        own: Arrays that are split along axis 0 over `mapped_axes`.
+        varied: The shared inputs that will be differentiated.
+        uncast: As for `Model`.
+    """
+    (mesh, unbound), over = unbound_axes(call), mapped_axes(call)
+    axes = tuple(a for a in call.settings.axes if a in over or a not in unbound)
+    bound = tuple(a for a in axes if a not in over)
+    # Parameters that did not vary would have every microbatch's gradient reduced.
+    inputs, checked = call.inputs, mapped.checked(bound)
+    call.inputs = inputs._replace(
+        shared=[
+            mapped.vary(x, checked) if i in varied else x
+            for i, x in enumerate(inputs.shared)
+        ],
+        keys=mapped.vary(inputs.keys, checked),
+        state=mapped.vary(inputs.state, checked),
+    )
+    split = batch.plan(call, mesh, over)
+
+    def attempt(view: views.View) -> tuple[Model, ArrayTree, ArrayTree]:
+        model = Model(call, split, view, uncast)
+
+        def replica(inputs: Inputs, own: ArrayTree) -> tuple[ArrayTree, ArrayTree]:
+            if axes:
+                index = lax.axis_index(axes)
+                inputs = inputs._replace(
+                    keys=[keys.fold_in(x, index) for x in inputs.keys]
+                )
+            inputs = inputs._replace(state=model.cast_state(inputs.state))
+            return body(Replica(model, inputs, axes, own))
+
+        if not over:
+            return model, *replica(model.inputs, own)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return model, *_map_over(over, replica, model, own)
+
+    return views.first_that_works(mesh, over, attempt)
+
+
+def _map_over(axes: Axes, fun: Fun, model: Model, own: ArrayTree) -> ArrayTree:
     mesh = jax.sharding.get_abstract_mesh()
+    operands = model.inputs, own
+    split_along = (
+        jax.tree.map(lambda _: -1, model.inputs)._replace(rows=model.call.row_axes),
+        jax.tree.map(lambda _: 0, own),
+    )
     explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
     remaining = tuple(axis for axis in mesh.explicit_axes if axis not in axes)
-    operands = batch, others
     if mesh.explicit_axes:  # `shard_map` does not reshard over these by itself.
-        operands = jax.sharding.reshard(
-            operands, (_specs(batch, axes, rows=explicit), _specs(others, axes))
+        specs = jax.tree.map(
+            functools.partial(_spec, axes, explicit), operands, split_along
         )
+        operands = jax.sharding.reshard(operands, specs)
     # With the checks on, a model that starts a `scan` from zeros would fail to trace.
     shard_map = functools.partial(
         jax.shard_map,
-        in_specs=(PartitionSpec(axes), PartitionSpec()),
+        in_specs=jax.tree.map(
+            lambda at: (
+                PartitionSpec(*[None] * at, axes) if at >= 0 else PartitionSpec()
+            ),
+            split_along,
+        ),
         out_specs=(PartitionSpec(), PartitionSpec(axes)),
         axis_names=set(axes),
         check_vma=False,
@@ -83,33 +147,51 @@ def _map_over(axes: Axes, fun: Any, batch: Any, others: Any) -> Any:
     # axis that it does not map. So those axes are Auto just for the crossing.
     fun = jax.jit(fun)
     types = jax.eval_shape(shard_map(fun), *operands)
-    inside = jax.sharding.explicit_axes(
-        fun, axes=remaining, in_sharding=_specs(operands, axes)
-    )
+    local = jax.tree.map(functools.partial(_spec, axes, ()), operands)
+    inside = jax.sharding.explicit_axes(fun, axes=remaining, in_sharding=local)
+    outside = jax.tree.map(functools.partial(_spec, (), ()), types)
     return jax.sharding.auto_axes(
-        shard_map(inside), axes=remaining, out_sharding=_specs(types, ())
+        shard_map(inside), axes=remaining, out_sharding=outside
     )(*operands)
 
 
-def _specs(tree: Any, without: Axes, rows: Axes = ()) -> Any:
-    """Each leaf's Explicit sharding `without` some axes, and with `rows` on axis 0."""
-
-    def spec(x: Any) -> PartitionSpec:
-        kept = [
-            tuple(a for a in names if a not in without) for names in sharded_over(x)
-        ]
-        if rows:
-            kept[0] = rows + kept[0]
-        return PartitionSpec(*(names or None for names in kept))
-
-    return jax.tree.map(spec, tree)
+def _spec(without: Axes, over: Axes, x: Shaped, axis: int = -1) -> PartitionSpec:
+    """`x`'s Explicit sharding `without` some axes, and with `over` first on `axis`."""
+    spec = localize.without(jax.typeof(x).sharding.spec, without)
+    names = list(spec.partitions)
+    if over and axis >= 0:
+        names[axis] = over + mapped.as_axes(names[axis])
+    return spec.update(partitions=names)
 
 
-def _refuse_sharded(params: Any, axes: Axes) -> None:
-    for path, leaf in jax.tree.leaves_with_path(jit.hide(params)):
-        if used := [a for names in sharded_over(leaf) for a in names if a in axes]:
-            raise ValueError(
-                f"{checks.leaf_name('params', path)} is sharded over {used[0]!r}, but "
-                "`axis_name` needs the parameters replicated over it. For FSDP, leave "
-                "`axis_name` out: the sum then keeps the parameters' sharding."
-            )
+def finish(
+    tallies: Sequence[Tally], totals: Sequence[Running], axes: Axes
+) -> tuple[dict[int, PyTree], dict[int, PyTree]]:
+    """The outputs by position: those that all replicas agree on, and this one's own."""
+    parts: tuple[dict[int, PyTree], dict[int, PyTree]] = {}, {}
+    for i, (tally, total) in enumerate(zip(tallies, totals, strict=True)):
+        parts[tally.is_per_replica][i] = tally.finish(total, axes)
+    return parts
+
+
+def result(model: Model, values: dict[int, PyTree]) -> tuple[PyTree, PyTree]:
+    """The loss and `aux`, from all that `finish` gave."""
+    ordered = [values[i] for i in range(len(values))]
+    return model.result_types(model.split.size).with_values(ordered)
+
+
+def on_first_replica(call: Call, tree: ArrayTree) -> ArrayTree:
+    """Adds a replica axis, along which all but the first have zeros."""
+    mesh, axes = unbound_axes(call)
+    count = math.prod(mesh.shape[axis] for axis in axes)
+    explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
+
+    def spread(x: Array) -> Array:
+        x = rules.fill(lax.broadcast(x, (count,)), jnp.arange(count) > 0, 0)
+        if not explicit:
+            return x
+        return jax.sharding.reshard(
+            x, jax.NamedSharding(mesh, _spec(axes, explicit, x, 0))
+        )
+
+    return jax.tree.map(spread, tree)

@@ -1,58 +1,145 @@
-"""Combining the loss and `aux` over microbatches and replicas."""
+"""Giving each leaf of `fun`'s result its rule, and keeping their running totals."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaccum._base import checks, mapped
-from jaccum._base.arrays import at_least_float32
-from jaccum._core import sums as _sums
+from jaccum._base import checks, jit, mapped
+from jaccum._base.arrays import at_least_float32, nan_if
+from jaccum._base.types import Axes, DType, Leaf, Prefix, PyTree, Total
+from jaccum._core import rules
 from jaccum._core.loss import Loss, is_loss
-from jaccum._core.rules import ReduceOp
+from jaccum._microbatch.batch import Split
+from jaccum._microbatch.call import Call
+from jaccum._rows import slices
 
-_RULES = ("mean", "sum", "max", "concat")
+RULES = ("mean", "sum", "max", "min", "concat", "stack")
+STATE_RULES = ("mean", "sum", "max", "min")
 _STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One leaf of `fun`'s result: a microbatch's, or a running total."""
+    """One leaf of a microbatch's result, or one term of a `Loss` in it.
 
-    value: Any
-    weight: Any
+    Attributes:
+        dtype: That of the combined result.
+        is_loss: Whether it came as a `Loss`, with a weight of its own.
+        may_be_empty: Whether a weight of 0 says that there is nothing in it.
+    """
+
+    value: Array
+    weight: Array
+    name: str = dataclasses.field(metadata=_STATIC)
     rule: str = dataclasses.field(metadata=_STATIC)
-    dtype: Any = dataclasses.field(metadata=_STATIC)
-    is_loss: bool = dataclasses.field(metadata=_STATIC)
+    dtype: DType = dataclasses.field(metadata=_STATIC)
+    is_loss: bool = dataclasses.field(default=False, metadata=_STATIC)
+    may_be_empty: bool = dataclasses.field(default=False, metadata=_STATIC)
 
 
-def is_output(x: Any) -> bool:
+class Result(NamedTuple):
+    """What `fun` returned, with an `Output` for each leaf of `loss` and `aux`."""
+
+    loss: PyTree
+    aux: PyTree
+    state: list[Array]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return jax.tree.leaves((self.loss, self.aux), _is_output)
+
+    @property
+    def terms(self) -> list[Output]:
+        return jax.tree.leaves(self.loss, _is_output)
+
+    def with_values(self, values: Sequence[PyTree]) -> tuple[PyTree, PyTree]:
+        return jax.tree.structure((self.loss, self.aux), _is_output).unflatten(values)
+
+
+def _is_output(x: Leaf) -> bool:
     return isinstance(x, Output)
 
 
-def _map(fun: Any, *trees: Any) -> Any:
-    return jax.tree.map(fun, *trees, is_leaf=is_output)
+def _is_term(x: Leaf) -> bool:
+    return is_loss(x) and len(x.terms) == 1
 
 
-def check_rules(aux_reduction: Any, has_aux: bool) -> None:
-    for path, rule in jax.tree.leaves_with_path(aux_reduction):
-        if not isinstance(rule, str) or rule.lower() not in _RULES:
+def check_rules(option: str, given: Prefix, allowed: Sequence[str]) -> Prefix:
+    for path, rule in jax.tree.leaves_with_path(given):
+        if not isinstance(rule, str) or rule.lower() not in allowed:
             raise ValueError(
-                f"{checks.leaf_name('aux_reduction', path)} is {rule!r}. Pass one of "
-                f"{_RULES}."
+                f"{checks.leaf_name(option, path)} is {rule!r}. Pass one of {allowed}."
             )
-        if not has_aux:
-            raise ValueError(
-                "`aux_reduction` has no `aux` to act on. Set `has_aux=True`."
-            )
+    return jax.tree.map(lambda rule: rule.lower(), given)
 
 
-def of_loss(
-    loss: Any, reduction: ReduceOp, rows: int, name: str = "The loss"
-) -> Output:
+def read(call: Call, returned: PyTree, rows: int) -> Result:
+    """Checks what `fun` has returned for a microbatch of `rows` rows."""
+    settings = call.settings
+    if not settings.has_loss:
+        like = _output("", jnp.zeros(()), jnp.float32(rows), "mean")
+        aux = _of_aux(
+            "result", returned, "out_reduction", settings.aux_reduction, like, rows
+        )
+        return Result(None, aux, [])
+    loss, state, aux = _unpack(call, returned)
+    checked = mapped.checked(settings.axes)
+
+    def of_term(term: Leaf) -> Output:
+        x = _of_loss("The loss", term, settings.reduction.value, rows)
+        dtype = slices.dtype_of(term.value if x.is_loss else term)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"The loss has dtype {dtype}. Return a real float.")
+        # A loss that `fun` has averaged over replicas still counts once on each.
+        return dataclasses.replace(x, value=mapped.vary(x.value, checked))
+
+    loss = (
+        jax.tree.map(of_term, loss, is_leaf=_is_term)
+        if is_loss(loss)
+        else of_term(loss)
+    )
+    terms = jax.tree.leaves(loss, _is_output)
+    like = next((x for x in terms if x.rule == "mean"), terms[0])
+    aux = _of_aux("aux", aux, "aux_reduction", settings.aux_reduction, like, rows)
+    return Result(loss, aux, _state_arrays(call.state, state))
+
+
+def _unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+    has_aux, state_argnum = call.settings.has_aux, call.settings.state_argnum
+    fields = ["loss"] + ["state"] * (state_argnum is not None) + ["aux"] * has_aux
+    if len(fields) == 1:
+        return returned, None, None
+    is_sequence = isinstance(returned, tuple | list)
+    if not is_sequence or len(returned) != len(fields):
+        found = f"{len(returned)} values" if is_sequence else checks.describe(returned)
+        raise TypeError(
+            f"With has_aux={has_aux} and state_argnum={state_argnum}, `fun` must "
+            f"return `({', '.join(fields)})`, but its result is {found}."
+        )
+    named = dict(zip(fields, returned, strict=True))
+    return named["loss"], named.get("state"), named.get("aux")
+
+
+def _state_arrays(old: PyTree, new: PyTree) -> list[Array]:
+    before, after = (
+        jax.tree.map(lambda x: str(slices.shape_of(x)), s) for s in (old, new)
+    )
+    if jax.tree.flatten(before) != jax.tree.flatten(after):
+        raise ValueError(
+            f"`fun` got a state of shapes {before}, but returned {after}. Return one "
+            "of the same structure and shapes, second: `(loss, state)` or "
+            "`(loss, state, aux)`."
+        )
+    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+    return [jnp.asarray(x) for was, x in pairs if jit.is_data(was)]
+
+
+def _of_loss(name: str, loss: Leaf, rule: str, rows: int) -> Output:
     value, weight = (loss.value, loss.weight) if is_loss(loss) else (loss, rows)
     if not checks.is_numeric(value) or jnp.ndim(value) or jnp.ndim(weight):
         raise TypeError(
@@ -61,15 +148,16 @@ def of_loss(
             "`has_aux=True` if `fun` returns more than its loss."
         )
     value = jnp.asarray(value)
-    wide = at_least_float32(value.dtype)
-    weight = jnp.astype(weight, wide)
+    own = jnp.astype(weight, at_least_float32(value.real.dtype))
+    if not is_loss(loss):
+        return _output(name, value, own, rule)
     # Dropping a microbatch of negative weight would give a silently partial result.
-    weight = jnp.where(weight >= 0, weight, jnp.nan) if is_loss(loss) else weight
-    rule = (loss.reduction if is_loss(loss) else reduction).value
-    return _output(value, weight, rule, is_loss(loss))
+    x = _output(name, value, nan_if(own < 0, own), loss.reduction.value)
+    empties = x.rule == "mean" or not checks.on_host(weight)
+    return dataclasses.replace(x, is_loss=True, may_be_empty=empties)
 
 
-def _output(value: Array, weight: Array, rule: str, is_loss: bool = False) -> Output:
+def _output(name: str, value: Array, weight: Array, rule: str) -> Output:
     dtype = value.dtype
     if rule == "mean" or (rule == "sum" and jnp.issubdtype(dtype, jnp.inexact)):
         value = value.astype(at_least_float32(dtype))
@@ -77,102 +165,106 @@ def _output(value: Array, weight: Array, rule: str, is_loss: bool = False) -> Ou
     elif rule == "sum":
         dtype = jnp.sum(value).dtype  # Booleans and narrow integers widen.
         value = value.astype(dtype)
-    return Output(value, weight, rule, dtype, is_loss)
+    if rule == "mean":
+        value = mapped.vary(value, mapped.varying(weight))
+    return Output(value, weight, name, rule, dtype)
 
 
-def of_aux(aux: Any, rules: Any, loss: Output, rows: int) -> Any:
-    """Gives every leaf of `aux` its rule."""
-    leaves, structure = jax.tree.flatten(aux, is_loss)
-    names = checks.leaf_names("aux", aux, is_loss)
-    rules = checks.broadcast_prefix("aux_reduction", rules, "aux", aux, is_loss)
+def _of_aux(
+    root: str, aux: PyTree, option: str, given: Prefix, like: Output, rows: int
+) -> PyTree:
+    """Gives every leaf its rule. Float scalars follow `like`, and means its weight."""
 
-    def classify(name: str, leaf: Any, rule: str | None) -> Output:
+    def classify(name: str, leaf: Leaf, rule: str | None) -> PyTree:
         if is_loss(leaf):
-            return of_loss(leaf, leaf.reduction, rows, name)
+            return jax.tree.map(
+                lambda x: _of_loss(name, x, "", rows), leaf, is_leaf=_is_term
+            )
         if not (checks.is_array(leaf) or checks.is_numeric(leaf)):
             raise TypeError(
-                f"{name} is {checks.describe(leaf)}, which no `aux_reduction` can "
-                "combine. Return only arrays and `Loss`es in `aux`."
+                f"{name} is {checks.describe(leaf)}, which no `{option}` can combine. "
+                "Return only arrays and `Loss`es."
             )
         leaf = jnp.asarray(leaf)
         if rule is None and (leaf.ndim or not jnp.issubdtype(leaf.dtype, jnp.floating)):
             raise ValueError(
                 f"{name} is {checks.describe(leaf)}, and only float scalars and "
-                "`Loss`es combine by themselves. Give it a rule in `aux_reduction`: "
-                f"one of {_RULES}."
+                f"`Loss`es combine by themselves. Give it a rule in `{option}`: one of "
+                f"{RULES}."
             )
-        rule = (rule or loss.rule).lower()
         if rule == "concat" and leaf.shape[:1] != (rows,):
             raise ValueError(
                 f"{name} has shape {leaf.shape}, but 'concat' needs one entry for each "
-                f"of the microbatch's {rows} rows along axis 0. Give it another rule "
-                "in `aux_reduction`."
+                f"of the microbatch's {rows} rows along axis 0. Move them there, or "
+                f"give it another rule in `{option}`."
             )
-        return _output(leaf, loss.weight, rule)
+        return _output(name, leaf, like.weight, rule or like.rule)
 
-    return structure.unflatten(map(classify, names, leaves, rules))
-
-
-def rows_to_concat(outputs: Any) -> list[Array]:
-    return [x.value for x in jax.tree.leaves(outputs, is_output) if x.rule == "concat"]
-
-
-def empty(outputs: Any) -> Any:
-    """The totals before the first microbatch, from the types of its outputs."""
-
-    def start(x: Output) -> Output:
-        if x.rule == "concat":
-            value = None
-        elif x.rule == "mean":
-            value = mapped.vary(jnp.zeros_like(x.value), mapped.varying(x.weight))
-        elif x.rule == "sum" or x.dtype == jnp.bool_:
-            value = jnp.zeros_like(x.value)
-        elif jnp.issubdtype(x.dtype, jnp.floating):
-            value = jnp.full_like(x.value, -jnp.inf)
-        else:
-            value = jnp.full_like(x.value, jnp.iinfo(x.dtype).min)
-        return dataclasses.replace(x, value=value, weight=jnp.zeros_like(x.weight))
-
-    return _map(start, outputs)
+    leaves, structure = jax.tree.flatten(aux, is_loss)
+    names = checks.leaf_names(root, aux, is_loss)
+    chosen = checks.broadcast_prefix(option, given, root, aux, is_loss)
+    return structure.unflatten(map(classify, names, leaves, chosen))
 
 
-def add(totals: Any, outputs: Any) -> Any:
-    def add_leaf(total: Output, x: Output) -> Output:
-        if x.rule == "concat":
-            return total
-        if x.rule == "mean":
-            value = _sums.add(total.value, x.value, x.weight)
-        else:
-            value = (jnp.maximum if x.rule == "max" else jnp.add)(total.value, x.value)
-        return dataclasses.replace(total, value=value, weight=total.weight + x.weight)
-
-    return _map(add_leaf, totals, outputs)
-
-
-def over_replicas(totals: Any, axes: mapped.Axes) -> Any:
-    def reduce_leaf(x: Output) -> Output:
-        if x.rule == "max":
-            value = lax.pmax(lax.stop_gradient(x.value), axes)
-        else:
-            value = mapped.psum(x.value, axes)
-        return dataclasses.replace(x, value=value, weight=mapped.psum(x.weight, axes))
-
-    return _map(reduce_leaf, totals) if axes else totals
+def check_shapes(full: Result, last: Result) -> None:
+    """Refuses results that a smaller last microbatch cannot be combined with."""
+    for x, y in zip(full.outputs, last.outputs, strict=True):
+        skip = x.rule == "concat"
+        if x.value.shape[skip:] != y.value.shape[skip:]:
+            raise ValueError(
+                f"{x.name} has shape {x.value.shape} for a full microbatch and "
+                f"{y.value.shape} for the last, which {x.rule!r} cannot combine. Use "
+                "'concat' for one entry a row, along axis 0."
+            )
 
 
-def finish(totals: Any, concatenated: list[Array]) -> Any:
-    """Gives the totals the form that `fun` returned."""
-    rows = iter(concatenated)
+class Running(NamedTuple):
+    total: Total
+    weight: Array
 
-    def finish_leaf(x: Output) -> Any:
-        if x.rule == "concat":
-            return next(rows)
-        value = (
-            _sums.finish(x.value, x.weight, ReduceOp.MEAN)
-            if x.rule == "mean"
-            else x.value
+
+_WEIGHTS = rules.Sum()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """Combines one `Output` over microbatches and replicas."""
+
+    like: Output
+    rule: rules.Rule
+
+    @classmethod
+    def of(cls, like: Output, split: Split) -> "Tally":
+        by_name = {
+            "mean": rules.Mean(),
+            "sum": rules.Sum(),
+            "max": rules.MAX,
+            "min": rules.MIN,
+            "concat": split.along(0),
+            "stack": rules.Stack(split.count),
+        }
+        return cls(like, by_name[like.rule])
+
+    @property
+    def is_per_replica(self) -> bool:
+        return self.like.rule in ("concat", "stack")
+
+    def start(self) -> Running:
+        return Running(
+            self.rule.start(self.like.value), _WEIGHTS.start(self.like.weight)
         )
-        value = value.astype(x.dtype)
-        return Loss(value, x.weight, x.rule) if x.is_loss else value
 
-    return _map(finish_leaf, totals)
+    def add(self, running: Running, x: Output, index: Array) -> Running:
+        weight = x.weight if x.rule == "mean" else None
+        return Running(
+            self.rule.add(running.total, x.value, weight, index),
+            _WEIGHTS.add(running.weight, x.weight, None),
+        )
+
+    def finish(self, running: Running, axes: Axes) -> Array | Loss:
+        """Joins the replicas, and gives the total the form that `fun` returned."""
+        total, weight = running
+        if axes:
+            total, weight = self.rule.join(total, axes), _WEIGHTS.join(weight, axes)
+        value = self.rule.finish(total, weight).astype(self.like.dtype)
+        return Loss(value, weight, self.like.rule) if self.like.is_loss else value

@@ -1,22 +1,23 @@
-"""All that jaccum knows about JAX's primitives and jaxprs.
+"""Tracing, running and editing jaxprs, and reading their control flow.
 
-Their names and parameters are not stable, so nothing else may read them. Only `sparse=`
-and `lazy` call into this file, and importing it touches none of them.
+A jaxpr's fields are not stable, so only this package reads them. Importing it touches
+none of them.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
 
-from jaccum._base.arrays import replicate
-from jaccum._rows.slices import widen
+from jaccum._base.types import Axes, Fun, Leaf, PyTree, Shaped
 
-# These give back their operand's values, and change at most its placement or label.
-_IDENTITIES = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
+# `jax.extend.core` has classes for these, but the dense paths must run without it.
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+Variable: TypeAlias = Any
+Environment: TypeAlias = dict[Variable, Leaf]
+
 # These keep an axis and still move values along it, under the parameter given.
 _ALONG_AXIS = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
@@ -28,100 +29,126 @@ _ALONG_AXIS = {
 class Program(NamedTuple):
     """A jaxpr, whether it came open or closed."""
 
-    inputs: Sequence[Any]
-    equations: Sequence[Any]
-    outputs: Sequence[Any]
-    constants: dict[Any, Any]
+    inputs: Sequence[Variable]
+    equations: Sequence[Equation]
+    outputs: Sequence[Variable]
+    constants: Environment
+
+    def environment(self, args: Sequence[Leaf]) -> Environment:
+        return {**self.constants, **dict(zip(self.inputs, args, strict=True))}
 
 
-def program(jaxpr: Any) -> Program:
+def program(jaxpr: Jaxpr) -> Program:
     consts = getattr(jaxpr, "consts", ())
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     constants = dict(zip(jaxpr.constvars, consts, strict=False))
     return Program(jaxpr.invars, jaxpr.eqns, jaxpr.outvars, constants)
 
 
-def trace(fun: Callable[..., Any], *args: Any) -> tuple[Program, Any]:
+def trace(fun: Fun, *args: PyTree) -> tuple[Program, PyTree]:
     """Returns the program of `fun`, and the structure of its result."""
     jaxpr, result = jax.make_jaxpr(fun, return_shape=True)(*args)
     return program(jaxpr), jax.tree.structure(result)
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: Variable) -> bool:
     return hasattr(atom, "val")
 
 
-def read(env: dict[Any, Any], atom: Any) -> Any:
+def read(env: Environment, atom: Variable) -> Leaf:
     return atom.val if is_literal(atom) else env[atom]
 
 
-def name(eqn: Any) -> str:
+def variables(atoms: Sequence[Variable]) -> list[Variable]:
+    return [x for x in atoms if not is_literal(x)]
+
+
+def type_of(atom: Variable) -> Shaped:
+    aval = atom.aval
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        sharding=None if aval.sharding.mesh.empty else aval.sharding,
+        manual_axis_type=aval.manual_axis_type,
+    )
+
+
+def name(eqn: Equation) -> str:
     return eqn.primitive.name
 
 
-def context(eqn: Any) -> Any:
-    """The mesh and the other settings that `eqn` was traced under."""
-    return eqn.ctx.manager
+@contextlib.contextmanager
+def context(eqn: Equation) -> Iterator[None]:
+    """The mesh, the profiler's scope and the other settings that `eqn` had."""
+    scope = str(eqn.source_info.name_stack)
+    with eqn.ctx.manager, jax.named_scope(scope) if scope else contextlib.nullcontext():
+        yield
 
 
-def bind(eqn: Any, args: Sequence[Any]) -> list[Any]:
+def bind(eqn: Equation, args: Sequence[Leaf]) -> list[Leaf]:
     """Runs one equation."""
     with context(eqn):
         out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def outside(x: Array) -> Array:
-    """Retypes an equation's operand or result for the caller's mesh.
+def run(program: Program, args: Sequence[Leaf]) -> list[Leaf]:
+    env = program.environment(args)
+    for eqn in program.equations:
+        outputs = bind(eqn, [read(env, x) for x in eqn.invars])
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(env, x) for x in program.outputs]
 
-    On an Explicit mesh, JAX 0.10 runs a look-up with `out_sharding` under Auto axes.
+
+def split(whole: Program, late: int, early: int) -> tuple[Program, Program]:
+    """Cuts a program where it first reads one of its last `late` inputs.
+
+    The first part gives the first `early` outputs, and then what the second needs. The
+    second takes that and the late inputs, and gives the other outputs.
     """
-    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
-    retyped = mesh.explicit_axes and own.auto_axes != mesh.auto_axes
-    return jax.sharding.reshard(x, jax.P()) if retyped else x
+    count = len(whole.inputs) - late
+    waiting, equations = set(whole.inputs[count:]), whole.equations
+    uses = (not waiting.isdisjoint(variables(eqn.invars)) for eqn in equations)
+    cut = next((i for i, used in enumerate(uses) if used), len(equations))
+    known = {*whole.inputs[:count], *(x for e in equations[:cut] for x in e.outvars)}
+    needed = [x for eqn in equations[cut:] for x in eqn.invars]
+    needed = variables([*needed, *whole.outputs[early:]])
+    passed = [x for x in dict.fromkeys(needed) if x in known]
+    first = whole.inputs[:count], equations[:cut], [*whole.outputs[:early], *passed]
+    second = [*passed, *whole.inputs[count:]], equations[cut:], whole.outputs[early:]
+    return Program(*first, whole.constants), Program(*second, whole.constants)
 
 
-def add_inside(eqn: Any, out: Array, term: Array) -> Array:
-    """Adds `term`, which has the type of `outside(out)`, to the result of `eqn`."""
-    sharding = jax.typeof(out).sharding
-    with context(eqn):
-        if sharding.mesh.auto_axes != jax.typeof(term).sharding.mesh.auto_axes:
-            term = jax.sharding.reshard(term, sharding)
-        return out + term
+def is_jaxpr(x: Leaf) -> bool:
+    return hasattr(x, "eqns")
 
 
-def subprograms(eqn: Any) -> list[Program]:
-    from jax.extend.core import jaxprs_in_params
+def subprograms(eqn: Equation) -> list[Program]:
+    params = (x if isinstance(x, tuple) else (x,) for x in eqn.params.values())
+    return [program(x) for group in params for x in group if is_jaxpr(x)]
 
-    return [program(jaxpr) for jaxpr in jaxprs_in_params(eqn.params)]
 
-
-def body(eqn: Any) -> Program:
+def body(eqn: Equation) -> Program:
     (jaxpr,) = (eqn.params[k] for k in ("jaxpr", "call_jaxpr") if k in eqn.params)
     return program(jaxpr)
 
 
-def is_call(eqn: Any) -> bool:
+def is_call(eqn: Equation) -> bool:
     return name(eqn) in ("jit", "closed_call", "eval_jaxpr")
 
 
-def is_branch(eqn: Any) -> bool:
+def is_branch(eqn: Equation) -> bool:
     return name(eqn) == "cond"
 
 
-def is_identity(eqn: Any) -> bool:
-    return name(eqn) in _IDENTITIES
+def manual_axes(eqn: Equation) -> set[Leaf]:
+    """The mesh axes that `eqn` maps over, if it is a `shard_map`."""
+    if name(eqn) != "shard_map":
+        return set()
+    return {axis for k, x in eqn.params.items() if "manual_axes" in k for axis in x}
 
 
-def float_cast(eqn: Any) -> Any:
-    """The dtype that `eqn` casts to, if it is a cast to a floating-point dtype."""
-    if name(eqn) != "convert_element_type":
-        return None
-    dtype = eqn.params["new_dtype"]
-    return dtype if jnp.issubdtype(dtype, jnp.inexact) else None
-
-
-def remat_options(eqn: Any) -> dict[str, Any] | None:
+def remat_options(eqn: Equation) -> dict[str, Leaf] | None:
     """The keywords of the `jax.checkpoint` that made `eqn`, if one did."""
     if name(eqn) not in ("remat2", "checkpoint"):
         return None
@@ -134,17 +161,17 @@ def remat_options(eqn: Any) -> dict[str, Any] | None:
 class Scan(NamedTuple):
     num_consts: int
     num_carry: int
-    options: dict[str, Any]
+    options: dict[str, Leaf]
 
 
-def as_scan(eqn: Any) -> Scan | None:
+def as_scan(eqn: Equation) -> Scan | None:
     if name(eqn) != "scan":
         return None
     # The parameters that hold these counts differ between versions. Ranks do not: only
     # what is scanned over has one axis more outside the loop than inside.
     inner = body(eqn)
 
-    def unscanned(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    def unscanned(outside: Sequence[Variable], inside: Sequence[Variable]) -> int:
         pairs = zip(outside, inside, strict=True)
         return sum(a.aval.ndim == b.aval.ndim for a, b in pairs)
 
@@ -153,65 +180,92 @@ def as_scan(eqn: Any) -> Scan | None:
     return Scan(unscanned(eqn.invars, inner.inputs) - num_carry, num_carry, options)
 
 
-class Lookup(NamedTuple):
-    """The rows that an equation reads.
-
-    Attributes:
-        indices: Flat. Rows that get no gradient are padding.
-        row_axes: The axes of the result that lie within one slice of the table. With
-            these moved last, the result reshapes to one row for each index.
-    """
-
-    indices: Array
-    row_axes: tuple[int, ...]
-
-
-def as_lookup(eqn: Any, args: Sequence[Any]) -> Lookup | None:
-    """Recognizes an equation that reads whole rows of its first operand."""
-    shape, params = eqn.invars[0].aval.shape, eqn.params
-    if name(eqn) == "gather":
-        return _gather(shape, params, outside(args[1]))
-    if name(eqn) == "broadcast_in_dim":  # How Flax reads a table of one row.
-        out, row_rank = eqn.outvars[0].aval.shape, len(shape) - 1
-        split = len(out) - row_rank
-        aligned = tuple(params["broadcast_dimensions"][1:]) == tuple(
-            range(split, len(out))
-        )
-        if shape[0] == 1 and aligned and out[split:] == shape[1:]:
-            return Lookup(jnp.zeros(math.prod(out[:split]), jnp.int32), ())
-    if name(eqn) not in ("slice", "dynamic_slice"):
-        return None
-    length, *row = eqn.outvars[0].aval.shape
-    if tuple(row) != shape[1:]:
-        return None
-    if name(eqn) == "slice":
-        start, stride = params["start_indices"][0], (params["strides"] or (1,))[0]
-    else:
-        start, stride = jnp.clip(widen(outside(args[1])), 0, shape[0] - length), 1
-    offsets = stride * jnp.arange(length, dtype=jnp.int32)
-    return Lookup(jnp.astype(start, jnp.int32) + offsets, ())
-
-
-def _gather(shape: tuple[int, ...], params: Any, starts: Any) -> Lookup | None:
-    numbers, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
-    mapped = numbers.start_index_map
-    if sizes[1:] != shape[1:] or numbers.operand_batching_dims or 0 not in mapped:
-        return None
-    starts = replicate(widen(starts)).reshape(-1, len(mapped))
-    limits = jnp.array([shape[axis] - sizes[axis] for axis in mapped], starts.dtype)
-    clipped = jnp.clip(starts, 0, limits[None])
-    first = clipped[:, mapped.index(0), None].astype(jnp.int32)
-    indices = first + jnp.arange(sizes[0], dtype=jnp.int32)[None]
-    if params["mode"] != lax.GatherScatterMode.CLIP:
-        # In every other mode, the gradient's scatter drops what is out of range.
-        inside = jnp.all(starts == clipped, axis=1, keepdims=True)
-        indices = jnp.where(inside, indices, shape[0])
-    return Lookup(indices.reshape(-1), tuple(numbers.offset_dims))
-
-
-def axes_traversed(eqn: Any) -> tuple[int, ...]:
+def axes_traversed(eqn: Equation) -> tuple[int, ...]:
     """The axes along which `eqn` moves values without changing the shape."""
     if name(eqn) not in _ALONG_AXIS:
         return ()
     axes = eqn.params[_ALONG_AXIS[name(eqn)]]
     return tuple(axes) if isinstance(axes, Sequence) else (axes,)
+
+
+def source(program: Program, output: int) -> int | None:
+    """The position of the input that an output is a mere copy of, if there is one."""
+    atom = program.outputs[output]
+    for eqn in reversed(program.equations):
+        if is_literal(atom) or atom not in eqn.outvars:
+            continue
+        position, scan = eqn.outvars.index(atom), as_scan(eqn)
+        if not (scan or is_call(eqn) or remat_options(eqn)):
+            return None
+        if (origin := source(body(eqn), position)) is None:
+            return None
+        atom = eqn.invars[origin]
+    return None if atom not in program.inputs else program.inputs.index(atom)
+
+
+def has_effects(program: Program) -> bool:
+    """Whether it prints, calls back, writes to a reference or uses a mapped axis."""
+    return any(eqn.effects for eqn in program.equations)
+
+
+def uses_axes(program: Program, axes: Axes) -> bool:
+    effects = (effect for eqn in program.equations for effect in eqn.effects)
+    return any(getattr(effect, "name", None) in axes for effect in effects)
+
+
+def silence(program: Program) -> Program:
+    """Drops what is run for its side effect alone, such as `jax.debug.print`."""
+    outer = {*program.constants, *program.inputs}
+    return program._replace(equations=_silence(program, outer))
+
+
+def _silence(program: Program, outer: set[Variable]) -> list[Equation]:
+    def writes(eqn: Equation) -> bool:
+        """Whether it may write to a reference that the program itself reads."""
+        own = (x for x in variables(eqn.invars) if x not in outer)
+        return any(hasattr(x.aval, "inner_aval") for x in own)
+
+    used, kept = set(variables(program.outputs)), []
+    for eqn in reversed(program.equations):
+        if not used.isdisjoint(eqn.outvars) or writes(eqn):
+            used.update(variables(eqn.invars))
+            kept.append(_silence_inside(eqn) if eqn.effects else eqn)
+    return kept[::-1]
+
+
+def _silence_inside(eqn: Equation) -> Equation:
+    def remaining(effects: set[Leaf], equations: Sequence[Equation]) -> set[Leaf]:
+        kinds = {type(effect) for inner in equations for effect in inner.effects}
+        return {effect for effect in effects if type(effect) in kinds}
+
+    def quiet(jaxpr: Jaxpr) -> Jaxpr:
+        equations = _silence(program(jaxpr), set())
+        return edit(jaxpr, eqns=equations, effects=remaining(jaxpr.effects, equations))
+
+    if not subprograms(eqn):
+        return eqn
+    eqn = eqn.replace(params=map_params(eqn, is_jaxpr, quiet))
+    inside = [inner for sub in subprograms(eqn) for inner in sub.equations]
+    return eqn.replace(effects=remaining(eqn.effects, inside))
+
+
+def edit(jaxpr: Jaxpr, **fields: Leaf) -> Jaxpr:
+    """Replaces fields of a jaxpr, and leaves it as open or as closed as it was."""
+    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    if inner is not jaxpr:
+        return jaxpr.replace(jaxpr=inner.replace(**fields))
+    consts = getattr(jaxpr, "consts", None)
+    return inner.replace(**fields, **({"consts": consts} if consts else {}))
+
+
+def map_params(
+    eqn: Equation, applies: Callable[[Leaf], bool], fun: Fun
+) -> dict[str, Leaf]:
+    """An equation's parameters, with `fun` applied to some, in tuples too."""
+
+    def visit(x: Leaf) -> Leaf:
+        if type(x) in (tuple, list):
+            return type(x)(map(visit, x))
+        return fun(x) if applies(x) else x
+
+    return {key: visit(x) for key, x in eqn.params.items()}

@@ -7,8 +7,8 @@ ever made.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ from jax import Array, lax
 
 from jaccum._base import mapped
 from jaccum._base.arrays import vary_like
-from jaccum._programs import jaxprs
+from jaccum._base.types import ArrayTree, DType, Fun, Leaf, PyTree
+from jaccum._programs import jaxprs, primitives
+from jaccum._programs.jaxprs import Equation
 from jaccum._rows.merging import join
 from jaccum._rows.slices import IndexedSlices
 
@@ -27,7 +29,7 @@ class _Table:
 
     name: str
     array: Array
-    casts: tuple[Any, ...] = ()
+    casts: tuple[DType, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -41,46 +43,45 @@ class _Read:
 
 
 # Taps and reads are dicts by the equation's position, nested as the programs are.
-_ByEquation = dict[int, Any]
+_ByEquation = dict[int, PyTree]
 
 
-def _is_read(x: Any) -> bool:
+def _is_read(x: Leaf) -> bool:
     return isinstance(x, _Read)
 
 
-def value_and_grad(
-    fun: Callable[[dict[str, Array], Any], tuple[Array, Any]],
-    tables: dict[str, Array],
-    dense: Any,
-) -> tuple[Any, dict[str, IndexedSlices], Any]:
-    """Differentiates `loss, aux = fun(tables, dense)`, where `tables` is by name.
+def vjp(fun: Fun, tables: dict[str, Array], dense: ArrayTree) -> tuple[Fun, PyTree]:
+    """Differentiates `result, aux = fun(tables, dense)`, where `tables` is by name.
 
     Returns:
-        `aux`, the gradients of the tables as rows, and the gradient of `dense`.
+        A function from the result's cotangent to the gradients of the tables, as rows,
+        and of `dense`; and `aux`.
     """
+    if not tables:
+        return jax.vjp(fun, tables, dense, has_aux=True)[1:]
     program, structure = jaxprs.trace(fun, tables, dense)
     markers = [_Table(name, tables[name]) for name in sorted(tables)]
 
-    def tapped(taps: _ByEquation, dense: Any) -> tuple[Array, Any]:
+    def tapped(taps: _ByEquation, dense: ArrayTree) -> PyTree:
         outputs, reads = _run(program, markers + jax.tree.leaves(dense), taps)
-        loss, aux = structure.unflatten(_no_tables(outputs, "the function's result"))
-        return loss, (aux, reads)
+        result, aux = structure.unflatten(_no_tables(outputs, "the function's result"))
+        return result, (aux, reads)
 
     _, (_, reads) = jax.eval_shape(tapped, {}, dense)
     # `zeros_like` keeps the axes that the rows vary over. A tap that did not vary would
     # get the sum of all replicas' gradients, which belong to different rows.
     taps = jax.tree.map(lambda read: jnp.zeros_like(read.rows), reads, is_leaf=_is_read)
-    (by_tap, dense_grads), (aux, reads) = jax.grad(tapped, (0, 1), has_aux=True)(
-        taps, dense
-    )
-    found = list(
-        zip(jax.tree.leaves(reads, _is_read), jax.tree.leaves(by_tap), strict=True)
-    )
-    grads = {
-        name: _table_grad(table, [(r.indices, g) for r, g in found if r.table == name])
-        for name, table in tables.items()
-    }
-    return aux, grads, dense_grads
+    _, pull_back, (aux, reads) = jax.vjp(tapped, taps, dense, has_aux=True)
+
+    def gradients(cotangent: ArrayTree) -> ArrayTree:
+        by_tap, dense_grads = pull_back(cotangent)
+        parts = {name: [] for name in tables}
+        found = jax.tree.leaves(reads, _is_read), jax.tree.leaves(by_tap)
+        for read, grad in zip(*found, strict=True):
+            parts[read.table].append((read.indices, grad))
+        return {k: _table_grad(tables[k], parts[k]) for k in tables}, dense_grads
+
+    return gradients, aux
 
 
 def _table_grad(table: Array, parts: list[tuple[Array, Array]]) -> IndexedSlices:
@@ -94,9 +95,9 @@ def _table_grad(table: Array, parts: list[tuple[Array, Array]]) -> IndexedSlices
 
 
 def _run(
-    program: jaxprs.Program, args: Sequence[Any], taps: _ByEquation
-) -> tuple[list[Any], _ByEquation]:
-    env = {**program.constants, **dict(zip(program.inputs, args, strict=True))}
+    program: jaxprs.Program, args: Sequence[Leaf], taps: _ByEquation
+) -> tuple[list[Leaf], _ByEquation]:
+    env = program.environment(args)
     reads = {}
     for position, eqn in enumerate(program.equations):
         inputs = [jaxprs.read(env, atom) for atom in eqn.invars]
@@ -108,7 +109,9 @@ def _run(
     return [jaxprs.read(env, atom) for atom in program.outputs], reads
 
 
-def _use_table(eqn: Any, inputs: list[Any], tap: Any) -> tuple[list[Any], Any]:
+def _use_table(
+    eqn: Equation, inputs: list[Leaf], tap: PyTree
+) -> tuple[list[Leaf], PyTree]:
     if jaxprs.is_call(eqn):
         return _run(jaxprs.body(eqn), inputs, tap or {})
     if (options := jaxprs.remat_options(eqn)) is not None:
@@ -117,19 +120,19 @@ def _use_table(eqn: Any, inputs: list[Any], tap: Any) -> tuple[list[Any], Any]:
         return _scan(jaxprs.body(eqn), scan, inputs, tap or {})
     table, *rest = inputs
     _no_tables(rest, f"`{jaxprs.name(eqn)}`")
-    if jaxprs.is_identity(eqn) and not rest:
+    if primitives.is_identity(eqn) and not rest:
         (array,) = jaxprs.bind(eqn, [table.array])
         return [dataclasses.replace(table, array=array)], None
-    if (dtype := jaxprs.float_cast(eqn)) is not None:
+    if (dtype := primitives.float_cast(eqn)) is not None:
         return [dataclasses.replace(table, casts=(*table.casts, dtype))], None
-    lookup = jaxprs.as_lookup(eqn, inputs)
+    lookup = primitives.as_lookup(eqn, inputs)
     if lookup is None:
         _refuse(table, f"`{jaxprs.name(eqn)}`")
     (out,) = jaxprs.bind(eqn, [table.array, *rest])
     last = tuple(range(out.ndim - len(lookup.row_axes), out.ndim))
-    rows = jnp.moveaxis(jaxprs.outside(out), lookup.row_axes, last)
+    rows = jnp.moveaxis(primitives.outside(out), lookup.row_axes, last)
     if tap is not None:
-        out = jaxprs.add_inside(eqn, out, jnp.moveaxis(tap, last, lookup.row_axes))
+        out = primitives.add_inside(eqn, out, jnp.moveaxis(tap, last, lookup.row_axes))
     with jaxprs.context(eqn):
         for dtype in table.casts:
             out = out.astype(dtype)
@@ -137,11 +140,14 @@ def _use_table(eqn: Any, inputs: list[Any], tap: Any) -> tuple[list[Any], Any]:
 
 
 def _remat(
-    body: jaxprs.Program, options: Any, inputs: list[Any], taps: _ByEquation
-) -> tuple[list[Any], _ByEquation]:
+    body: jaxprs.Program,
+    options: dict[str, Leaf],
+    inputs: list[Leaf],
+    taps: _ByEquation,
+) -> tuple[list[Leaf], _ByEquation]:
     tables = {}  # NNX returns a module's state, tables and all.
 
-    def run() -> Any:
+    def run() -> PyTree:
         outputs, reads = _run(body, inputs, taps)
         tables.update((i, x) for i, x in enumerate(outputs) if isinstance(x, _Table))
         return [x.array if isinstance(x, _Table) else x for x in outputs], reads
@@ -153,12 +159,12 @@ def _remat(
 
 
 def _scan(
-    body: jaxprs.Program, scan: jaxprs.Scan, inputs: list[Any], taps: Any
-) -> tuple[list[Any], _ByEquation]:
+    body: jaxprs.Program, scan: jaxprs.Scan, inputs: list[Leaf], taps: _ByEquation
+) -> tuple[list[Leaf], _ByEquation]:
     consts = inputs[: scan.num_consts]
     moving = _no_tables(inputs[scan.num_consts :], "the carry or `xs` of a `scan`")
 
-    def step(carry: list[Any], sliced: Any) -> Any:
+    def step(carry: list[Leaf], sliced: ArrayTree) -> PyTree:
         xs, taps = sliced
         outputs, reads = _run(body, [*consts, *carry, *xs], taps)
         _no_tables(outputs, "the result of a `scan`")
@@ -169,7 +175,7 @@ def _scan(
     return [*carry, *ys], reads
 
 
-def _no_tables(values: list[Any], where: str) -> list[Any]:
+def _no_tables(values: list[Leaf], where: str) -> list[Leaf]:
     for value in values:
         if isinstance(value, _Table):
             _refuse(value, where)

@@ -1,0 +1,238 @@
+"""The door: a call's arguments, parted once into rows, keys, state and the rest.
+
+Nothing below it knows which argument an array came in.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaccum._base import checks, jit
+from jaccum._base.types import Fun, Leaf, PyTree
+from jaccum._microbatch import keys
+from jaccum._microbatch.settings import Argument, Settings
+from jaccum._rows.slices import is_sparse
+
+
+class Inputs(NamedTuple):
+    """A call's arrays, by what a microbatch gets of them.
+
+    Attributes:
+        shared: All of it. Those of argument 0 come first.
+        rows: Some rows.
+        keys: A key of its own.
+        state: What the microbatch before it returned.
+        narrow: Casts of `shared`, by position and dtype name.
+    """
+
+    shared: list[Array]
+    rows: list[Array]
+    keys: list[Array]
+    state: list[Array]
+    narrow: dict[int, dict[str, Array]]
+
+
+class _Place(NamedTuple):
+    """Where a leaf went: a field of `Inputs` and a position, or else its value."""
+
+    field: str | None
+    at: Leaf
+
+
+def _positional_names(fun: Fun) -> list[str]:
+    try:
+        parameters = inspect.signature(fun).parameters.values()
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def _find(
+    fun: Fun, option: str, entry: Argument, given: dict[Argument, PyTree]
+) -> Argument:
+    """The position or the keyword under which the call has passed `entry`."""
+    if entry in given:
+        return entry
+    names = dict(enumerate(_positional_names(fun)))
+    other = (names | {name: i for i, name in names.items()}).get(entry)
+    if other not in given:
+        raise TypeError(
+            f"`{option}` names argument {entry!r}, but the call has only "
+            f"{list(given)}. Pass it, by position or by name, or correct `{option}`."
+        )
+    return other
+
+
+def _label(argument: Argument) -> str:
+    return argument if isinstance(argument, str) else f"args[{argument}]"
+
+
+def carry_numbers(
+    settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
+) -> tuple[list[PyTree], dict[str, PyTree]]:
+    """Makes arrays of the numbers in the state, so that they are not compiled in."""
+    given = dict(enumerate(args)) | kwargs
+    if settings.state_argnum is not None:
+        at = _find(settings.fun, "state_argnum", settings.state_argnum, given)
+        given[at] = jit.numbers_to_arrays(given[at])
+    return [given[i] for i in range(len(args))], {k: given[k] for k in kwargs}
+
+
+class Call:
+    """One call's arguments.
+
+    Attributes:
+        inputs: The arrays.
+        params: Argument 0 as it came, if the settings have a loss.
+        state: The state as it came, or `None`.
+        row_axes: For each of `inputs.rows`, the axis of its rows.
+        num_rows: Their common length.
+        shared_keys: The names of the typed keys that only pass through.
+    """
+
+    def __init__(
+        self, settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
+    ) -> None:
+        self.settings = settings
+        args, kwargs = carry_numbers(settings, args, kwargs)
+        given = dict(enumerate(args)) | kwargs
+        roles = self._roles(given)
+        self._first = _find(settings.fun, "fun", 0, given) if settings.has_loss else 0
+        self.params = given.get(self._first)
+        self.state = next((given[k] for k in roles if roles[k] == "state"), None)
+        self.inputs = Inputs([], [], [], [], {})
+        self.row_axes: list[int] = []
+        self.shared_keys: list[str] = []
+        self._row_names: list[str] = []
+        axes = self._axes({k: given[k] for k in roles if roles[k] == "rows"})
+        self._layouts = {
+            k: self._part(k, given[k], roles.get(k, "shared"), axes.get(k))
+            for k in sorted(given, key=lambda k: k != self._first)
+        }
+        self._order = list(given)
+        self.num_rows = self._count_rows()
+
+    def _roles(self, given: dict[Argument, PyTree]) -> dict[Argument, str]:
+        s, roles = self.settings, {}
+        state = () if s.state_argnum is None else (s.state_argnum,)
+        for role, option, entries in [
+            ("shared", "fun", (0,) * s.has_loss),
+            ("rows", "batch_argnums", s.batch_argnums),
+            ("keys", "key_argnums", s.key_argnums),
+            ("state", "state_argnum", state),
+        ]:
+            for entry in entries:
+                if (found := _find(s.fun, option, entry, given)) in roles:
+                    raise ValueError(
+                        f"`{option}` names argument {entry!r}, which has another part "
+                        "already. The parameters, the batch, the keys and the state "
+                        "must be distinct arguments."
+                    )
+                roles[found] = role
+        return roles
+
+    def _axes(self, batch: dict[Argument, PyTree]) -> dict[Argument, list[Leaf]]:
+        """Each batch leaf's entry in `batch_axes`."""
+        entries = self.settings.batch_axes
+        found = {}
+        for (k, tree), entry in zip(batch.items(), entries, strict=True):
+            axes = checks.broadcast_prefix(
+                "batch_axes", entry, _label(k), tree, is_sparse
+            )
+            leaves, found[k] = jax.tree.leaves(tree, is_sparse), []
+            names = checks.leaf_names(_label(k), tree, is_sparse)
+            for name, leaf, axis in zip(names, leaves, axes, strict=True):
+                if is_sparse(leaf) and axis is not None:
+                    raise TypeError(
+                        f"{name} is {type(leaf).__name__}, which cannot be split by "
+                        "rows. Pass padded arrays of indices and values, or densify it."
+                    )
+                found[k] += [axis] * len(jax.tree.leaves(leaf))
+        return found
+
+    def _part(
+        self, argument: Argument, tree: PyTree, role: str, axes: list[Leaf] | None
+    ) -> tuple[PyTree, list[_Place]]:
+        leaves, structure = jax.tree.flatten(tree)
+        places = []
+        for i, name in enumerate(checks.leaf_names(_label(argument), tree)):
+            leaf, field = leaves[i], role
+            if axes is not None and axes[i] is None:
+                field = "shared"
+            elif axes is not None:
+                self._note_rows(name, leaf, axes[i])
+            elif role == "keys":
+                keys.check(name, leaf)
+            elif role == "shared" and argument != self._first and keys.is_typed(leaf):
+                self.shared_keys.append(name)
+            if jit.is_data(leaf):
+                arrays = getattr(self.inputs, field)
+                places.append(_Place(field, len(arrays)))
+                arrays.append(leaf if isinstance(leaf, jax.Ref) else jnp.asarray(leaf))
+            else:
+                places.append(_Place(None, leaf))
+        return structure, places
+
+    def _note_rows(self, name: str, leaf: Leaf, axis: int) -> None:
+        if not checks.is_array(leaf) or not -leaf.ndim <= axis < leaf.ndim:
+            raise ValueError(
+                f"{name} is {checks.describe(leaf)}, which has no rows to split along "
+                f"axis {axis}. In `batch_axes`, give it the axis of its rows, or None "
+                "if every microbatch shares it."
+            )
+        self.row_axes.append(axis % leaf.ndim)
+        self._row_names.append(name)
+
+    def _count_rows(self) -> int:
+        names, axes = self._row_names, self.row_axes
+        counts = [x.shape[a] for x, a in zip(self.inputs.rows, axes, strict=True)]
+        for name, axis, count in zip(names, axes, counts, strict=True):
+            if count != counts[0]:
+                raise ValueError(
+                    f"{name} has {count} rows along axis {axis}, but {names[0]} has "
+                    f"{counts[0]} along axis {axes[0]}. Give all batch leaves the same "
+                    "length. If a leaf has its rows along another axis, or has none, "
+                    "say so in `batch_axes`."
+                )
+        if not any(counts):
+            found = f"{names[0]} has 0 rows" if counts else "it has no array to split"
+            raise ValueError(
+                f"The batch is empty: {found}. Pass at least one row, or skip this "
+                "batch."
+            )
+        return counts[0]
+
+    def _rebuild(self, argument: Argument, inputs: Inputs) -> PyTree:
+        structure, places = self._layouts[argument]
+        return structure.unflatten(
+            at if field is None else getattr(inputs, field)[at] for field, at in places
+        )
+
+    def param_positions(self) -> list[int | None]:
+        """For each leaf of argument 0, its position in `inputs.shared`."""
+        _, places = self._layouts[self._first]
+        return [at if field == "shared" else None for field, at in places]
+
+    def state_tree(self, arrays: list[Array]) -> PyTree:
+        """The state, with these `arrays` in it."""
+        leaves, structure = jax.tree.flatten(self.state)
+        new = iter(arrays)
+        return structure.unflatten(next(new) if jit.is_data(x) else x for x in leaves)
+
+    def run(self, inputs: Inputs) -> tuple[PyTree, list[tuple[str, Leaf, Leaf]]]:
+        """Calls `fun`. Also lists the arrays of argument 0 that it has replaced."""
+        given = {k: self._rebuild(k, inputs) for k in self._order}
+        before = dict(jax.tree.leaves_with_path(given.get(self._first)))
+        args = [x for k, x in given.items() if isinstance(k, int)]
+        kwargs = {k: x for k, x in given.items() if isinstance(k, str)}
+        result = self.settings.fun(*args, **kwargs)
+        return result, [
+            (checks.leaf_name(_label(self._first), path), before[path], x)
+            for path, x in jax.tree.leaves_with_path(given.get(self._first))
+            if checks.is_array(before.get(path)) and checks.is_array(x)
+            if x is not before[path]
+        ]

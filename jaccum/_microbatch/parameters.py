@@ -1,0 +1,143 @@
+"""Argument 0, leaf by leaf: what is differentiated, and how its gradient is kept."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaccum._base import arrays, checks
+from jaccum._base.types import DType, Leaf, PyTree, Shaped
+from jaccum._core import align, row_rules, rules
+from jaccum._microbatch import placement
+from jaccum._microbatch.batch import Split
+from jaccum._microbatch.call import Call
+from jaccum._rows import merging, slices
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """A leaf that gets a gradient.
+
+    Attributes:
+        leaf: Its position among the leaves of argument 0.
+        position: Its position among the shared inputs.
+        dtype: That of its sum.
+    """
+
+    name: str
+    leaf: int
+    position: int
+    sparse: bool
+    keep_max: bool
+    dtype: DType
+    grad_dtype: DType
+    place: placement.Place
+
+    def rule(self, grads: Sequence[Shaped], split: Split) -> rules.Rule:
+        """How to combine its gradients, which are typed as `grads` for each size."""
+        if not self.sparse:
+            return (rules.KeepMax if self.keep_max else rules.Sum)(self.dtype)
+        stride, rest = grads[0].indices.size, sum(x.indices.size for x in grads[1:])
+        count = stride * split.num_full + rest
+        if count > grads[0].dense_shape[0]:
+            return row_rules.Tabled(self.dtype)
+        return row_rules.Listed(count, stride, self.dtype)
+
+
+def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
+    settings, params = call.settings, call.params
+    leaves, names = jax.tree.leaves(params), checks.leaf_names("params", params)
+    if len(set(names)) < len(names):  # A custom node may print two keys alike.
+        names = [f"{name} (leaf {i})" for i, name in enumerate(names)]
+    sparse, keep_max = (
+        checks.mask(option, getattr(settings, option), params)
+        for option in ("sparse", "keep_max")
+    )
+    dtypes, grad_dtypes, shardings = (
+        checks.broadcast_prefix(option, getattr(settings, option), "params", params)
+        for option in ("dtype", "grad_dtype", "grad_sharding")
+    )
+    if not any(map(checks.is_inexact_array, leaves)):
+        raise TypeError(
+            "Argument 0 holds no floating-point array to differentiate. Pass the "
+            "parameters first, as arrays: `jnp.asarray(1.0)`, not `1.0`."
+        )
+    found = []
+    for i, position in enumerate(call.param_positions()):
+        if (
+            position is None
+            or not checks.is_inexact_array(leaves[i])
+            or (frozen and frozen[i])
+        ):
+            continue
+        x = call.inputs.shared[position]
+        _check(names[i], x, sparse[i], keep_max[i])
+        found.append(
+            Parameter(
+                names[i],
+                i,
+                position,
+                sparse[i],
+                keep_max[i],
+                arrays.sum_dtype(x.dtype, dtypes[i]),
+                arrays.sum_dtype(x.dtype, grad_dtypes[i] or x.dtype),
+                placement.of(names[i], x, None if sparse[i] else shardings[i], call),
+            )
+        )
+    return found
+
+
+def _check(name: str, x: Array, sparse: bool, keep_max: bool) -> None:
+    if sparse and not x.ndim:
+        raise ValueError(
+            f"{name} is marked sparse, but is a scalar, which has no rows. Mark only "
+            "the tables in `sparse`."
+        )
+    if keep_max and (sparse or x.dtype.kind == "c"):
+        raise ValueError(
+            f"{name} is in `keep_max`, but is {'sparse' if sparse else 'complex'}, and "
+            "so has no largest gradient. Mark only FP8 scaling state in `keep_max`."
+        )
+
+
+def warn_of_fp8_state(parameters: Sequence[Parameter]) -> None:
+    for x in parameters:
+        if "amax_history" in x.name and not x.keep_max:
+            warnings.warn(
+                f"{x.name} looks like FP8 scaling state, which a sum over microbatches "
+                "corrupts. Mark it, and the scales beside it, in `keep_max`.",
+                stacklevel=1,
+            )
+            return
+
+
+def tree(call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]) -> PyTree:
+    """Lays out `grads` like argument 0, with `None` for its other leaves."""
+    return jax.tree.structure(call.params).unflatten(by_leaf(call, parameters, grads))
+
+
+def by_leaf(
+    call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]
+) -> list[Leaf]:
+    given = {x.leaf: grad for x, grad in zip(parameters, grads, strict=True)}
+    return [given.get(i) for i in range(len(call.param_positions()))]
+
+
+def transform(
+    call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]
+) -> list[Leaf]:
+    """Applies `transform`, which sees a sparse leaf as its merged values."""
+    merged = [merging.merge(x) if slices.is_slices(x) else x for x in grads]
+    values = [x.values if slices.is_slices(x) else x for x in merged]
+    given, fun = tree(call, parameters, values), call.settings.transform
+    assert fun is not None
+    new = jax.tree.structure(call.params).flatten_up_to(align.align(given, fun(given)))
+
+    def replace(x: Parameter, old: Leaf, value: Array) -> Leaf:
+        value = jnp.zeros_like(value) if new[x.leaf] is None else new[x.leaf]
+        return old.with_values(value) if x.sparse else slices.to_dense(value)
+
+    return list(map(replace, parameters, merged, values))

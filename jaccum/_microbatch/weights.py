@@ -1,0 +1,90 @@
+"""The weights of the loss's terms, which are known before any gradient is made.
+
+Each backward pass then starts from its microbatch's share of the total weight, so the
+sum needs no division, and float16 and FP8 see the big batch's magnitudes. Where the
+weights come from masks, JAX removes the model from the pass that finds them.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaccum._base import mapped
+from jaccum._base.types import ArrayTree, Axes
+from jaccum._core import rules
+from jaccum._core.loss import slopes
+from jaccum._microbatch.call import Inputs
+from jaccum._microbatch.fold import Microbatch, fold
+from jaccum._microbatch.model import Model
+from jaccum._microbatch.outputs import Output, Running, Tally
+
+
+class Whole(NamedTuple):
+    """One term, over the whole batch.
+
+    Attributes:
+        weight: What a microbatch's weight is divided by.
+        mean: Its value. It is read only where weights depend on the parameters.
+    """
+
+    weight: Array
+    mean: Array
+
+
+def is_empty(terms: Sequence[Output]) -> Array:
+    return functools.reduce(operator.and_, (x.weight == 0 for x in terms))
+
+
+def everywhere(flags: Array, axes: Axes) -> Array:
+    """Whether each flag holds on all replicas."""
+    return mapped.psum((~flags).astype(jnp.int32), axes) == 0 if axes else flags
+
+
+def survey(
+    model: Model, inputs: Inputs, tallies: Sequence[Tally], skips: bool
+) -> tuple[list[Running], Array]:
+    """Runs `fun` without side effects, for each term's totals and what is empty."""
+    forward = {size: traced.silent() for size, traced in model.forward.items()}
+    flags = rules.Stack(model.split.count)
+
+    def step(totals: ArrayTree, part: Microbatch) -> ArrayTree:
+        result = forward[part.size](part.inputs)
+        empty, state = is_empty(result.terms), model.cast_state(result.state)
+        if skips:
+            state = [
+                jnp.where(empty, a, b)
+                for a, b in zip(part.inputs.state, state, strict=True)
+            ]
+        terms = zip(tallies, totals[0], result.terms, strict=True)
+        running = [tally.add(total, x, part.index) for tally, total, x in terms]
+        return (running, flags.add(totals[1], empty, None, part.index)), state
+
+    running = [tally.start() for tally in tallies]
+    start = running, flags.start(is_empty(running))
+    with jax.named_scope("jaccum.weights"):
+        return fold(model, inputs, step, start)[0]
+
+
+def over_batch(running: Running, axes: Axes, estimate: bool) -> Whole:
+    """Joins a term's totals. An `estimate` of the weight needs no collective."""
+    weight = mapped.psum(running.weight, axes)
+    mean = rules.divide(mapped.psum(running.total, axes), weight)
+    return Whole(running.weight * lax.axis_size(axes) if estimate else weight, mean)
+
+
+def seeds(term: Output, whole: Whole) -> tuple[Array, Array]:
+    """The cotangents of one microbatch's value and weight."""
+    if term.rule == "sum":
+        return jnp.ones((), term.value.dtype), jnp.zeros((), term.weight.dtype)
+    return slopes(term.value, term.weight, whole.weight, whole.mean)
+
+
+def stand_ins(empty: Array) -> Callable[[Array], Array]:
+    """For a microbatch, gives itself, or if it is empty one that is not."""
+    other = jnp.argmin(empty).astype(jnp.int32)
+    return lambda index: jnp.where(empty[index], other, index)

@@ -1,0 +1,124 @@
+"""Casting weights once a call, instead of once a microbatch.
+
+A mixed-precision model casts each weight where it uses it. `wanted` finds those casts,
+the caller makes them before its loop, and `run` hands the copies to the model. A `scan`
+over layers then also stops saving a narrow copy of them for its backward pass.
+
+Casts under `jax.checkpoint` stay: the model has asked to trade their time for memory.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaccum._base.types import ArrayTree, DType, Leaf
+from jaccum._programs import jaxprs, primitives
+from jaccum._programs.jaxprs import Equation, Program, Variable
+
+
+class Copies(NamedTuple):
+    """An array's narrow copies by dtype name, and whether it is differentiated."""
+
+    narrow: dict[str, Array]
+    differentiated: bool = False
+
+
+@jax.custom_jvp
+def _cast(wide: Array, narrow: Array) -> Array:
+    """`narrow`, with the derivative of the cast that made it from `wide`."""
+    return narrow
+
+
+_cast.defjvp(lambda xs, dxs: (xs[1], dxs[0].astype(xs[1].dtype)))
+
+
+def _narrowing(eqn: Equation) -> DType:
+    if (dtype := primitives.float_cast(eqn)) is None:
+        return None
+    old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+    real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (old, new))
+    plain = real and old.sharding == new.sharding and not new.weak_type
+    return dtype.name if plain and dtype.itemsize < old.dtype.itemsize else None
+
+
+def _wants(program: Program) -> dict[Variable, set[str]]:
+    """For each variable, the dtypes that it is cast to, or a rearrangement of it is."""
+    wants = collections.defaultdict(set)
+    for eqn in reversed(program.equations):
+        found = []
+        if dtype := _narrowing(eqn):
+            found = [{dtype}]
+        elif primitives.rearranges(eqn):
+            found = [set().union(*(wants[x] for x in eqn.outvars))]
+        elif jaxprs.is_call(eqn):
+            found = wanted(jaxprs.body(eqn))
+        elif scan := jaxprs.as_scan(eqn):
+            found = wanted(jaxprs.body(eqn))
+            for i in range(scan.num_consts, scan.num_consts + scan.num_carry):
+                found[i] = set()
+        for atom, dtypes in zip(eqn.invars, found, strict=False):
+            if not jaxprs.is_literal(atom):
+                wants[atom] |= dtypes
+    return wants
+
+
+def wanted(program: Program) -> list[set[str]]:
+    """For each input, the names of the narrower dtypes that `program` casts it to."""
+    wants = _wants(program)
+    return [wants[x] for x in program.inputs]
+
+
+def run(program: Program, args: Sequence[Leaf], given: Sequence[Copies]) -> list[Leaf]:
+    """Runs `program`, with the `given` copies of each input in place of its casts."""
+    env, none = program.environment(args), Copies({})
+    copies = dict(zip(program.inputs, given, strict=True))
+    for eqn in program.equations:
+        inputs = [jaxprs.read(env, x) for x in eqn.invars]
+        held = [
+            none if jaxprs.is_literal(x) else copies.get(x, none) for x in eqn.invars
+        ]
+        if not any(x.narrow for x in held):
+            outputs = jaxprs.bind(eqn, inputs)
+        elif (narrow := held[0].narrow.get(_narrowing(eqn) or "")) is not None:
+            with jaxprs.context(eqn):
+                outputs = [
+                    _cast(inputs[0], narrow) if held[0].differentiated else narrow
+                ]
+        elif primitives.rearranges(eqn):
+            outputs = jaxprs.bind(eqn, inputs)
+            moved = {k: jaxprs.bind(eqn, [x]) for k, x in held[0].narrow.items()}
+            for i, x in enumerate(eqn.outvars):
+                copies[x] = held[0]._replace(narrow={k: moved[k][i] for k in moved})
+        else:
+            outputs = _enter(eqn, inputs, held)
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [jaxprs.read(env, x) for x in program.outputs]
+
+
+def _enter(eqn: Equation, inputs: list[Leaf], held: list[Copies]) -> list[Leaf]:
+    scan = jaxprs.as_scan(eqn)
+    if not (scan or jaxprs.is_call(eqn)):
+        return jaxprs.bind(eqn, inputs)
+    body = jaxprs.body(eqn)
+    if not any(x.narrow.keys() & y for x, y in zip(held, wanted(body), strict=True)):
+        return jaxprs.bind(eqn, inputs)
+    if not scan:
+        with jaxprs.context(eqn):
+            return run(body, inputs, held)
+    a, b = scan.num_consts, scan.num_consts + scan.num_carry
+
+    def step(carry: list[Leaf], sliced: ArrayTree) -> ArrayTree:
+        xs, narrow = sliced
+        layers = [x._replace(narrow=y) for x, y in zip(held[b:], narrow, strict=True)]
+        given = [*held[:a], *[Copies({})] * len(carry), *layers]
+        outputs = run(body, [*inputs[:a], *carry, *xs], given)
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    xs = inputs[b:], [x.narrow for x in held[b:]]
+    with jaxprs.context(eqn):
+        carry, ys = lax.scan(step, inputs[a:b], xs, **scan.options)
+    return [*carry, *ys]

@@ -1,0 +1,243 @@
+"""Running a backward pass so that it adds each gradient to its sum where it is made.
+
+No second tree of gradients then exists, and each sum is read and written once. What is
+not recognized runs as it is, and its result is added afterwards.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaccum._base import arrays, mapped
+from jaccum._base.types import ArrayTree, Fun, Leaf
+from jaccum._core import rules
+from jaccum._programs import jaxprs, primitives, terms
+from jaccum._programs.jaxprs import Equation, Program
+from jaccum._programs.terms import Route, Terms
+
+_SUM = rules.Sum()
+_NOTHING = object()  # In place of a loop's accumulator, which the sum has taken over.
+
+
+def run(
+    program: Program,
+    args: Sequence[Leaf],
+    sums: Mapping[int, Array],
+    weight: Array | None,
+    *,
+    sharded: Mapping[int, frozenset[int]],
+    reduced: bool,
+) -> list[Leaf]:
+    """Runs `program`, but gives `sums[i] + weight * output` for each output in `sums`.
+
+    Args:
+        program: A backward pass.
+        args: Its inputs.
+        sums: The sums, by the position of the output.
+        weight: As for `rules.Sum.add`: 0 keeps NaN out, and `None` is 1.
+        sharded: The axes of some sums that are sharded, though their types hide it.
+        reduced: Whether the compiler may be reducing each term over devices.
+    """
+
+    def route(key: int, total: Array) -> Route:
+        axes = range(total.ndim)
+        whole = {a for a, names in enumerate(arrays.sharded_over(total)) if names}
+        whole = axes if arrays.unreduced(total) else whole | sharded.get(key, set())
+        return Route(key, total, frozenset(whole), tuple(axes))
+
+    adder = _Adder(dict(sums), weight, reduced)
+    outputs = adder.run(program, args, {i: route(i, x) for i, x in sums.items()})
+    return [adder.sums.get(i, x) for i, x in enumerate(outputs)]
+
+
+@dataclasses.dataclass
+class _Adder:
+    sums: dict[int, Array]
+    weight: Array | None
+    reduced: bool
+
+    def run(
+        self, program: Program, args: Sequence[Leaf], routes: Mapping[int, Route]
+    ) -> list[Leaf]:
+        """Adds the outputs that have `routes`, and returns `None` in their place."""
+        found, env = Terms(program, routes), program.environment(args)
+
+        def define(pairs: Leaf) -> None:
+            for variable, x in pairs:
+                env[variable] = x
+                for route in found.routes.get(variable, ()):
+                    self.add(route, x)
+
+        define(list(env.items()))
+        for x, route in found.literals:
+            self.add(route, jnp.asarray(x))
+        for eqn in program.equations:
+            if id(eqn) not in found.skipped:
+                inputs = [jaxprs.read(env, x) for x in eqn.invars]
+                define(zip(eqn.outvars, self._step(eqn, inputs, found), strict=True))
+        outputs = enumerate(program.outputs)
+        return [None if i in routes else jaxprs.read(env, x) for i, x in outputs]
+
+    def add(self, route: Route, x: Leaf) -> None:
+        if x is None or x is _NOTHING:
+            return
+        total, x = self.sums[route.key], route.arrange(x)
+        if not route.starts:
+            self.sums[route.key] = _SUM.add(total, x, self.weight)
+            return
+        starts, x = _own_index(dict(route.starts), x)
+        starts = [jnp.astype(starts.get(a, 0), jnp.int32) for a in range(total.ndim)]
+        part = lax.dynamic_slice(total, starts, x.shape, allow_negative_indices=False)
+        self.sums[route.key] = lax.dynamic_update_slice(
+            total, _SUM.add(part, x, self.weight), starts, allow_negative_indices=False
+        )
+
+    def _step(self, eqn: Equation, inputs: list[Leaf], found: Terms) -> list[Leaf]:
+        """Runs one equation. A result that it has added already is `None`."""
+        routes = {
+            i: route
+            for i, x in enumerate(eqn.outvars)
+            if (route := found.only_route(x)) and terms.is_plain(eqn, route)
+        }
+        if not routes:
+            return jaxprs.bind(eqn, inputs)
+        remat = jaxprs.remat_options(eqn)
+        with jaxprs.context(eqn):
+            if jaxprs.is_call(eqn) or remat:
+                inputs = _barrier(inputs) if remat and remat["prevent_cse"] else inputs
+                return self.run(jaxprs.body(eqn), inputs, routes)
+            if scan := jaxprs.as_scan(eqn):
+                return self._scan(eqn, scan, inputs, routes, found)
+            if (route := routes.get(0)) and not self.reduced:
+                if product := primitives.as_product(eqn):
+                    return [self._product(product, eqn, route, *inputs)]
+                if self._scatter(eqn, route, inputs, found):
+                    return [None]
+            if route and primitives.is_update(eqn) and found.is_zero(eqn.invars[0]):
+                whole, x, *starts = inputs
+                room = [a - b for a, b in zip(whole.shape, x.shape, strict=True)]
+                starts = {a: jnp.clip(starts[a], 0, n) for a, n in enumerate(room) if n}
+                if route.has_parts(starts):
+                    return [self.add(route.part(starts), x)]
+        return jaxprs.bind(eqn, inputs)
+
+    def _product(
+        self, product: Fun, eqn: Equation, route: Route, a: Array, b: Array
+    ) -> Array:
+        """A weight's gradient, in the form that each compiler best joins to its add."""
+        own, total = eqn.outvars[0].aval.dtype, self.sums[route.key]
+        widens = a.dtype == b.dtype == own and own in (jnp.bfloat16, jnp.float16)
+        wide = jnp.float32 if widens else own
+
+        def on_gpu() -> Array:
+            # cuBLAS adds a float32 product to the sum itself, if the barrier keeps XLA
+            # from merging it with its siblings. Where a kernel of its own has to add
+            # it, a narrow product is fewer bytes.
+            joins = not route.starts and self.weight is None and total.dtype == wide
+            return product(*_barrier([a, b]), wide if joins else own).astype(wide)
+
+        def on_cpu() -> Array:  # Some narrow products with a wide result crash there.
+            return product(*(x.astype(wide) if widens else x for x in (a, b)), wide)
+
+        return lax.platform_dependent(
+            cpu=on_cpu, tpu=lambda: product(a, b, wide), default=on_gpu
+        )
+
+    def _scatter(
+        self, eqn: Equation, route: Route, inputs: list[Leaf], found: Terms
+    ) -> bool:
+        """Adds the gradient of a look-up to the rows that it read, if `eqn` is one."""
+        scatter_add, total = primitives.as_scatter_add(eqn), self.sums[route.key]
+        if not (scatter_add and route.is_direct and _is_wide(total)):
+            return False
+        if any(
+            any(arrays.sharded_over(x)) or arrays.unreduced(x) for x in (*inputs, total)
+        ):
+            return False
+        operand, indices, rows = inputs
+        self.add(route, None if found.is_zero(eqn.invars[0]) else operand)
+        rows = rows if self.weight is None else rules.weigh(rows, self.weight)
+        self.sums[route.key] = scatter_add(
+            self.sums[route.key], indices, rows.astype(total.dtype)
+        )
+        return True
+
+    def _scan(
+        self,
+        eqn: Equation,
+        scan: jaxprs.Scan,
+        inputs: list[Leaf],
+        routes: Mapping[int, Route],
+        found: Terms,
+    ) -> list[Leaf]:
+        """Carries the sums through a loop, in place of its stacks and accumulators."""
+        body, first, count = jaxprs.body(eqn), scan.num_consts, scan.num_carry
+        stacked = {i: x for i, x in routes.items() if i >= count and x.has_parts([0])}
+        carried = {
+            i: route
+            for i, route in routes.items()
+            if i < count and _accumulates(body, first + i, i, route)
+        }
+        if not stacked and not carried:
+            return jaxprs.bind(eqn, inputs)
+        carry = inputs[first : first + count]
+        for i, route in carried.items():
+            self.add(route, None if found.is_zero(eqn.invars[first + i]) else carry[i])
+            carry[i] = None
+
+        def step(state: ArrayTree, sliced: ArrayTree) -> ArrayTree:
+            (carry, sums), (row, xs) = state, sliced
+            adder = dataclasses.replace(self, sums=dict(sums))
+            rows = {i: route.part({0: row}, 0) for i, route in stacked.items()}
+            carry = [_NOTHING if i in carried else x for i, x in enumerate(carry)]
+            outputs = adder.run(body, [*inputs[:first], *carry, *xs], carried | rows)
+            return (outputs[:count], adder.sums), outputs[count:]
+
+        sums = {x.key: self.sums[x.key] for x in (stacked | carried).values()}
+        xs = (
+            jnp.arange(scan.options["length"], dtype=jnp.int32),
+            inputs[first + count :],
+        )
+        (carry, sums), ys = lax.scan(step, (carry, sums), xs, **scan.options)
+        self.sums |= sums
+        return [*carry, *ys]
+
+
+def _is_wide(total: Array) -> bool:
+    """Whether `total` can take many small additions in place of one large one."""
+    return total.dtype == arrays.at_least_float32(total.dtype)
+
+
+def _accumulates(body: Program, position: int, output: int, route: Route) -> bool:
+    """Whether a loop only adds to what it carries: a weight that all trips share."""
+    probe = Route(
+        0, route.like, frozenset(), tuple(range(body.outputs[output].aval.ndim))
+    )
+    back = Terms(body, {output: probe}).only_route(body.inputs[position])
+    return _is_wide(route.like) and back is not None and back.is_direct
+
+
+def _barrier(xs: list[Leaf]) -> list[Leaf]:
+    """An optimization barrier that changes no array's type."""
+    groups: dict[frozenset[Leaf], dict[int, Array]] = {}
+    for i, x in enumerate(xs):
+        if isinstance(x, jax.Array) and not isinstance(x, jax.Ref):
+            groups.setdefault(mapped.varying(x), {})[i] = x
+    fenced = {
+        k: x for g in groups.values() for k, x in lax.optimization_barrier(g).items()
+    }
+    return [fenced.get(i, x) for i, x in enumerate(xs)]
+
+
+def _own_index(starts: dict[int, Leaf], x: Array) -> tuple[dict[int, Leaf], Array]:
+    """Keeps XLA from sharing an index, which parts a row's slice from its update.
+
+    With this the row is sliced, added to and written back by one kernel.
+    """
+    traced = {a: i for a, i in starts.items() if isinstance(i, jax.Array)}
+    if traced:
+        traced, x = lax.optimization_barrier((traced, x))
+    return starts | traced, x

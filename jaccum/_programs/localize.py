@@ -1,0 +1,110 @@
+"""Retyping a program that was traced on a whole mesh, to run on one replica.
+
+Inside a `shard_map` over the data axes, a model cannot name them in a sharding. So such
+a model is traced outside, and those axes are then struck from every type and every
+constraint in its program. The other axes stay as they were.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jaccum._base import mapped
+from jaccum._base.types import Axes, Leaf
+from jaccum._programs import jaxprs
+from jaccum._programs.jaxprs import Equation, Jaxpr, Program, Variable
+
+
+def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
+    def keep(names: Leaf) -> Leaf:
+        if names is PartitionSpec.UNCONSTRAINED:
+            return names
+        return tuple(a for a in mapped.as_axes(names) if a not in axes) or None
+
+    return PartitionSpec(
+        *map(keep, spec.partitions),
+        unreduced=spec.unreduced - {*axes},
+        reduced=spec.reduced - {*axes},
+    )
+
+
+def _equations(program: Program) -> Iterator[Equation]:
+    for eqn in program.equations:
+        yield eqn
+        for inner in jaxprs.subprograms(eqn):
+            yield from _equations(inner)
+
+
+def _is_sharding(x: Leaf) -> bool:
+    return isinstance(x, NamedSharding)
+
+
+def names_axes(program: Program, axes: Axes) -> bool:
+    """Whether a sharding in `program` names one of `axes`."""
+    found: list[NamedSharding] = []
+    for eqn in _equations(program):
+        jaxprs.map_params(eqn, _is_sharding, found.append)
+    return any(without(x.spec, axes) != without(x.spec, ()) for x in found)
+
+
+def maps_axes(program: Program, axes: Axes) -> bool:
+    """Whether `program` has a `shard_map` of its own over one of `axes`."""
+    return any(jaxprs.manual_axes(eqn) & {*axes} for eqn in _equations(program))
+
+
+def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
+    """Retypes `jaxpr` for the inside of a `shard_map` over `axes` of `mesh`."""
+    from jax.extend import core
+
+    renamed: dict[Variable, Variable] = {}
+
+    def local_mesh(old: AbstractMesh) -> AbstractMesh:
+        if old.axis_names != mesh.axis_names:
+            return old
+        types = dict(zip(old.axis_names, old.axis_types, strict=True))
+        return mesh.update_axis_types(types | dict.fromkeys(axes, AxisType.Manual))
+
+    def applies(x: Leaf) -> bool:
+        return isinstance(x, NamedSharding | AbstractMesh) or jaxprs.is_jaxpr(x)
+
+    def retype(x: Leaf) -> Leaf:
+        if isinstance(x, NamedSharding):
+            return x.update(mesh=local_mesh(x.mesh), spec=without(x.spec, axes))
+        if isinstance(x, AbstractMesh):
+            return local_mesh(x)
+        inner = getattr(x, "jaxpr", x)
+        fields = ("constvars", "invars", "outvars")
+        atoms = {k: [*map(atom, getattr(inner, k))] for k in fields}
+        return jaxprs.edit(x, eqns=[*map(equation, inner.eqns)], **atoms)
+
+    def atom(x: Variable) -> Variable:
+        if not hasattr(x.aval, "sharding"):
+            return x
+        aval = x.aval.update(sharding=retype(x.aval.sharding))
+        if jaxprs.is_literal(x):
+            return core.Literal(x.val, aval)
+        return renamed.setdefault(x, type(x)(aval))
+
+    def equation(eqn: Equation) -> Equation:
+        # A new equation records the settings that it is made under.
+        with eqn.ctx.manager, using(local_mesh(jax.sharding.get_abstract_mesh())):
+            return core.new_jaxpr_eqn(
+                [*map(atom, eqn.invars)],
+                [*map(atom, eqn.outvars)],
+                eqn.primitive,
+                jaxprs.map_params(eqn, applies, retype),
+                eqn.effects,
+                eqn.source_info,
+            )
+
+    return retype(jaxpr)
+
+
+@contextlib.contextmanager
+def using(mesh: AbstractMesh) -> Iterator[None]:
+    """Makes `mesh` the current one, even if it differs from that in size."""
+    use = jax.sharding.use_abstract_mesh
+    with use(AbstractMesh((), ())), use(mesh):
+        yield
