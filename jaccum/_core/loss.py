@@ -113,8 +113,8 @@ class Loss:
 
 def refuse_terms(count: int, name: str) -> NoReturn:
     raise ValueError(
-        f"This `Loss` has {count} terms, and so no single `{name}`. Accumulating across "
-        "calls needs one. Use one call instead: pass the whole batch to "
+        f"This `Loss` has {count} terms, and so no single `{name}`. Accumulating "
+        "across calls needs one. Use one call instead: pass the whole batch to "
         "`jaccum.value_and_grad`, or to `train_step` without `accumulate`. "
         f"`loss.terms` gives each term's own `{name}`."
     )

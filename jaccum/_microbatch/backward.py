@@ -93,7 +93,7 @@ class Backward:
         weight: Array | None,
         sharded: Mapping[int, frozenset[int]] | None = None,
     ) -> list[Leaf]:
-        """Returns the gradients, but `sums[i] + weight * gradient` where there is one."""
+        """Gives gradient `i`, or `sums[i] + weight * gradient` if it has a sum."""
         sizes = [2 if is_slices(x) else 1 for x in self.grads]
         at = {i: sum(sizes[:i]) for i in sums}
         outputs = in_place.run(

@@ -1,4 +1,4 @@
-"""A call's value and gradient: each replica's sums, and the one reduction after them."""
+"""A call's value and gradient: each replica's sums, and one reduction after them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from jaccum._rows import slices
 def _run(
     call: Call, params: Sequence[Parameter], body: PyTree, own: ArrayTree = None
 ) -> PyTree:
-    """Runs `summing, sums, common, own = body(replica)`, and puts the value together."""
+    """Runs `sums, common, own = body(replica, summing)`, and assembles the value."""
 
     def replica_body(replica: Replica) -> ArrayTree:
         summing = Summing(replica, params)
@@ -68,8 +68,8 @@ def _join_state(replica: Replica, state: list[Array]) -> list[Array]:
             rule = None
         if rule and not checks.is_numeric(new):
             raise TypeError(
-                f"{name} is {checks.describe(new)}, which has no {rule!r}. Give it None "
-                "in `state_reduction`."
+                f"{name} is {checks.describe(new)}, which has no {rule!r}. Give it "
+                "None in `state_reduction`."
             )
         joined.append(
             rules.join_state(rule, old, new, replica.axes) if replica.axes else new

@@ -1,4 +1,4 @@
-"""Where a gradient goes: its sharding, its memory, and the collective that gets it there."""
+"""Where a gradient goes: its sharding and memory, and the collective that it takes."""
 
 import dataclasses
 import itertools
@@ -106,14 +106,14 @@ def _check(
 
 
 def _cut(names: Leaf, axes: Axes) -> tuple[Axes, Axes]:
-    """Parts the mesh axes of one dimension: those before any of `axes`, and a run of them."""
+    """One dimension's mesh axes before any of `axes`, and the run of those next."""
     names = mapped.as_axes(names)
     before = tuple(itertools.takewhile(lambda a: a not in axes, names))
     return before, tuple(itertools.takewhile(lambda a: a in axes, names[len(before) :]))
 
 
 def scatter(x: Array, spec: PartitionSpec, axes: Axes) -> Array:
-    """Sums `x` over the bound `axes`, and keeps the part that `spec` gives this replica."""
+    """Sums `x` over the bound `axes`, and keeps this replica's part under `spec`."""
     left = axes
     for dimension, names in enumerate(spec.partitions):
         if over := _cut(names, axes)[1]:

@@ -203,14 +203,29 @@ def source(program: Program, output: int) -> int | None:
     return None if atom not in program.inputs else program.inputs.index(atom)
 
 
+def walk(program: Program) -> Iterator[Equation]:
+    """Every equation, at any depth."""
+    for eqn in program.equations:
+        yield eqn
+        for inner in subprograms(eqn):
+            yield from walk(inner)
+
+
+def _effects(program: Program) -> Iterator[Leaf]:
+    for eqn in walk(program):
+        # These two name a mapped axis, but exchange nothing over it.
+        if name(eqn) not in ("pvary", "axis_index") and not subprograms(eqn):
+            yield from eqn.effects
+
+
 def has_effects(program: Program) -> bool:
-    """Whether it prints, calls back, writes to a reference or uses a mapped axis."""
-    return any(eqn.effects for eqn in program.equations)
+    """Whether it prints, calls back, writes to a reference or has a collective."""
+    return any(True for _ in _effects(program))
 
 
 def uses_axes(program: Program, axes: Axes) -> bool:
-    effects = (effect for eqn in program.equations for effect in eqn.effects)
-    return any(getattr(effect, "name", None) in axes for effect in effects)
+    """Whether it has a collective over one of `axes`."""
+    return any(getattr(x, "name", None) in axes for x in _effects(program))
 
 
 def silence(program: Program) -> Program:

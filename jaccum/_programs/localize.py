@@ -30,13 +30,6 @@ def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     )
 
 
-def _equations(program: Program) -> Iterator[Equation]:
-    for eqn in program.equations:
-        yield eqn
-        for inner in jaxprs.subprograms(eqn):
-            yield from _equations(inner)
-
-
 def _is_sharding(x: Leaf) -> bool:
     return isinstance(x, NamedSharding)
 
@@ -44,14 +37,14 @@ def _is_sharding(x: Leaf) -> bool:
 def names_axes(program: Program, axes: Axes) -> bool:
     """Whether a sharding in `program` names one of `axes`."""
     found: list[NamedSharding] = []
-    for eqn in _equations(program):
+    for eqn in jaxprs.walk(program):
         jaxprs.map_params(eqn, _is_sharding, found.append)
     return any(without(x.spec, axes) != without(x.spec, ()) for x in found)
 
 
 def maps_axes(program: Program, axes: Axes) -> bool:
     """Whether `program` has a `shard_map` of its own over one of `axes`."""
-    return any(jaxprs.manual_axes(eqn) & {*axes} for eqn in _equations(program))
+    return any(jaxprs.manual_axes(eqn) & {*axes} for eqn in jaxprs.walk(program))
 
 
 def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
