@@ -1,22 +1,43 @@
 """The pure accumulator: what is accepted, when it is ready, and what comes out."""
 
+import contextlib
 import functools
 import logging
 import math
-from typing import Any, NamedTuple
+import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaccum._base import checks, mapped
-from jaccum._base.arrays import at_least_float32, promote, sum_dtype
-from jaccum._base.mapped import Axes, AxisName
+from jaccum._base.arrays import (
+    at_least_float32,
+    on_device,
+    promote,
+    store_like,
+    sum_dtype,
+)
+from jaccum._base.types import (
+    ArrayTree,
+    Axes,
+    Axis,
+    AxisName,
+    DType,
+    Leaf,
+    Mask,
+    Prefix,
+    PyTree,
+    Shaped,
+    Total,
+)
 from jaccum._core import align
 from jaccum._core import sums as _sums
-from jaccum._core.rules import ReduceOp
+from jaccum._core.rules import Largest, ReduceOp
 from jaccum._rows import buffer, slices
 
 _logger = logging.getLogger("jaccum")
@@ -33,26 +54,27 @@ class AccumulatorState(NamedTuple):
             weights are given.
     """
 
-    sum: Any
+    sum: ArrayTree
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride] - hides tuple.count
     step: Array
     weight: Array
 
 
 def init(
-    params: Any,
+    params: ArrayTree,
     *,
-    dtype: DTypeLike | None = None,
+    dtype: Prefix = None,
     step: ArrayLike = 0,
     axis_name: AxisName = None,
-    max_rows: Any = None,
+    max_rows: Prefix = None,
 ) -> AccumulatorState:
     """Makes an empty accumulator for the gradients of `params`.
 
     Args:
         params: A tree of arrays or `ShapeDtypeStruct`s. The sum keeps their sharding.
-        dtype: The sum's dtype. By default float32 for narrower leaves, and otherwise
-            the leaf's own. Complex leaves stay complex.
+        dtype: The sum's dtype, or a prefix tree of dtypes and `None`. By default it
+            is float32 for narrower leaves, and otherwise the leaf's own. Complex leaves
+            stay complex.
         step: The first global step.
         axis_name: Mapped axes over which each replica keeps its own sum. This makes the
             state a valid loop carry under `shard_map`'s checks. They need not be bound.
@@ -67,36 +89,68 @@ def init(
         >>> jaccum.init({"w": jnp.ones(2, jnp.bfloat16)}).sum
         {'w': Array([0., 0.], dtype=float32)}
     """
+    return empty(params, dtype, step, mapped.as_axes(axis_name), max_rows)
+
+
+def empty(
+    params: ArrayTree,
+    dtype: Prefix,
+    step: ArrayLike,
+    axes: Axes,
+    max_rows: Prefix,
+    frozen: Mask = None,
+    keep_max: Mask = None,
+) -> AccumulatorState:
+    """`init`, in which a `frozen` leaf has no sum and a `keep_max` leaf a maximum."""
     step = jnp.array(checks.step("step", step)).astype(jnp.int32)
     leaves, structure = jax.tree.flatten(params)
     names = checks.leaf_names("params", params)
     dtype = checks.float_dtypes("dtype", dtype)
+    # `optax.tree_map_params` passes a placeholder with no leaves to match.
     chosen = leaves and checks.broadcast_prefix("dtype", dtype, "params", params)
+    limits = leaves and checks.broadcast_prefix("max_rows", max_rows, "params", params)
+    skipped = leaves and checks.mask("frozen", frozen, params)
+    largest = leaves and checks.mask("keep_max", keep_max, params)
     dtypes = list(map(_leaf_dtype, names, leaves, chosen))
     weight_dtype = jnp.finfo(promote(jnp.float32, *map(at_least_float32, dtypes))).dtype
-    # `optax.tree_map_params` passes a placeholder with no leaves to match.
-    limits = leaves and checks.broadcast_prefix("max_rows", max_rows, "params", params)
 
-    def empty(name: str, leaf: Any, dtype: Any, limit: Any) -> Any:
-        if limit is None:
-            return jnp.zeros_like(leaf, dtype)
-        shape = slices.shape_of(leaf)
+    def start(i: int) -> Total:
+        if skipped[i]:
+            return None
+        if largest[i]:
+            return _no_maximum(names[i], leaves[i], dtypes[i], limits[i])
+        if limits[i] is None:
+            return jnp.zeros_like(leaves[i], dtypes[i])
+        shape = slices.shape_of(leaves[i])
         if not shape:
             raise ValueError(
-                f"`max_rows` covers {name}, a scalar, which has no rows. Pass a tree "
-                "with a number for each table and None for every other leaf."
+                f"`max_rows` covers {names[i]}, a scalar, which has no rows. Pass a "
+                "tree with a number for each table and None for every other leaf."
             )
-        return buffer.empty(shape, checks.size("max_rows", limit), dtype, weight_dtype)
+        size = checks.size("max_rows", limits[i])
+        return buffer.empty(shape, size, dtypes[i], weight_dtype)
 
-    sums = structure.unflatten(map(empty, names, leaves, dtypes, limits))
+    sums = structure.unflatten(map(start, range(len(leaves))))
     sums, count, weight = mapped.vary(
         (sums, jnp.zeros((), jnp.int32), jnp.zeros((), weight_dtype)),
-        mapped.checked(mapped.as_axes(axis_name)),
+        mapped.checked(axes),
     )
     return AccumulatorState(sums, count, step, weight)
 
 
-def _leaf_dtype(name: str, leaf: Any, dtype: Any) -> Any:
+def _no_maximum(name: str, leaf: Shaped, dtype: DType, limit: int | None) -> Largest:
+    if limit is not None or dtype.kind == "c":
+        cause = "is complex" if limit is None else "has a `max_rows` too"
+        raise ValueError(
+            f"`keep_max` covers {name}, which {cause}. A maximum is kept of dense, "
+            "real gradients only: set this leaf's `keep_max` to False."
+        )
+    # Most 8-bit floats have no infinity.
+    dtype = dtype if dtype.itemsize > 1 else jnp.float32
+    return Largest(jnp.full_like(leaf, -jnp.inf, dtype))
+
+
+def _leaf_dtype(name: str, leaf: Leaf, dtype: DType) -> DType:
     if isinstance(leaf, jax.ShapeDtypeStruct | Array):
         own = leaf.dtype
     elif checks.is_numeric(leaf):
@@ -110,7 +164,7 @@ def _leaf_dtype(name: str, leaf: Any, dtype: Any) -> Any:
     return sum_dtype(own, dtype)
 
 
-def _check_type(state: Any) -> None:
+def _check_type(state: PyTree) -> None:
     if not isinstance(state, AccumulatorState):
         raise TypeError(
             f"`state` is {checks.describe(state)}. Pass the `AccumulatorState` from "
@@ -118,7 +172,7 @@ def _check_type(state: Any) -> None:
         )
 
 
-def check_state(state: Any) -> None:
+def check_state(state: PyTree) -> None:
     _check_type(state)
     if state.count.ndim:
         raise ValueError(
@@ -143,17 +197,24 @@ def has_buffers(state: AccumulatorState) -> bool:
 class Offer(NamedTuple):
     """The checked arguments of one `apply`."""
 
-    grads: Any
-    local_step: Any = None
-    weight: Any = None
-    where: Any = None
+    grads: ArrayTree
+    local_step: ArrayLike | None = None
+    weight: ArrayLike | None = None
+    where: ArrayLike | None = None
 
 
 def offer(
-    state: AccumulatorState, grads: Any, local_step: Any, weight: Any, where: Any = None
+    state: AccumulatorState,
+    grads: ArrayTree,
+    local_step: ArrayLike | None,
+    weight: ArrayLike | None,
+    where: ArrayLike | None = None,
 ) -> Offer:
     """Runs the checks that need host values, which are gone once `add` is traced."""
-    weight = None if weight is None else checks.weight(weight, state.weight.dtype)
+    if weight is not None:
+        weight = checks.weight(weight, state.weight.dtype)
+        if not (checks.on_host(weight) and np.less_equal(weight, 1)):
+            warn_of_overflow(state.sum)
     return Offer(
         align.align(state.sum, grads, weightless=checks.is_host_zero(weight)),
         None if local_step is None else checks.step("local_step", local_step),
@@ -162,25 +223,76 @@ def offer(
     )
 
 
-def accepts(step: Any, local_step: Any, weight: Any) -> Any:
+def warn_of_overflow(sums: ArrayTree) -> None:
+    """Warns of a sum whose dtype has too small a range for weighted gradients."""
+    for i, total in enumerate(jax.tree.leaves(sums, _sums.is_total)):
+        narrow = total.dtype.itemsize < 4 and total.dtype != jnp.bfloat16
+        if narrow and not isinstance(total, Largest):
+            warnings.warn(
+                f"{checks.leaf_names('grads', sums, _sums.is_total)[i]} is summed in "
+                f"{total.dtype}, where `weight * gradient` overflows at "
+                f"{float(jnp.finfo(total.dtype).max):,.0f} even if the mean fits. "
+                "Leave `dtype` out or use bfloat16, or divide every weight by a "
+                "window's usual total.",
+                stacklevel=4,
+            )
+            return
+
+
+def accepts(
+    step: ArrayLike, local_step: ArrayLike | None, weight: ArrayLike | None
+) -> ArrayLike:
     """Whether a gradient is fresh and its weight valid, on the host or the device."""
-    valid = True if weight is None else (weight >= 0) & (weight < math.inf)
-    return valid if local_step is None else valid & (local_step >= step)
+    valid = True if weight is None else (weight >= 0) & (weight < math.inf)  # pyright: ignore[reportOperatorIssue] - never complex
+    return valid if local_step is None else valid & (local_step >= step)  # pyright: ignore[reportOperatorIssue] - never complex
+
+
+def admit(state: AccumulatorState, offered: Offer) -> tuple[Array, Array]:
+    """Whether a gradient is accepted, and the weight to add it with: 0 if it is not."""
+    _, local_step, weight, where = offered
+    weight = jnp.astype(1 if weight is None else weight, state.weight.dtype)
+    local_step = None if local_step is None else jnp.astype(local_step, jnp.int32)
+    accepted = jnp.logical_and(
+        accepts(state.step, local_step, weight), where is None or where
+    )
+    return accepted, jnp.where(accepted, weight, 0)
 
 
 @jax.named_call
 def add(state: AccumulatorState, offered: Offer) -> AccumulatorState:
-    _, local_step, weight, where = offered
-    weight = jnp.astype(1 if weight is None else weight, state.weight.dtype)
-    local_step = None if local_step is None else jnp.astype(local_step, jnp.int32)
-    accepted = accepts(state.step, local_step, weight) & (where is None or where)
-    weight = jnp.where(accepted, weight, 0)
-    return AccumulatorState(
-        _sums.add(state.sum, offered.grads, weight),
-        state.count + accepted.astype(jnp.int32),
-        state.step,
-        state.weight + weight,
+    old, offered = on_device((state, offered))
+    accepted, weight = admit(old, offered)
+    new = AccumulatorState(
+        _sums.add(old.sum, offered.grads, weight),
+        old.count + accepted.astype(jnp.int32),
+        old.step,
+        old.weight + weight,
     )
+    return store_like(new, state)
+
+
+def whole(count: ArrayLike) -> ArrayLike:
+    """Rounds a number of gradients up, unless only rounding put it over an integer."""
+    if not jnp.issubdtype(slices.dtype_of(count), jnp.floating):
+        return count
+    if checks.on_host(count):
+        xp, x = np, np.asarray(count, np.float64)
+    else:
+        xp, x = jnp, jnp.astype(count, at_least_float32(slices.dtype_of(count)))
+    with np.errstate(invalid="ignore"):
+        nearest = xp.round(x)
+        return xp.where((abs(x - nearest) <= 1e-6 * x), nearest, xp.ceil(x))
+
+
+def allow_own_scalars(*given: PyTree) -> contextlib.AbstractContextManager[None]:
+    """Lets a default argument past `jax.transfer_guard`, if nothing `given` would move.
+
+    It is an argument, and no constant, so that another value does not recompile.
+    """
+    kinds = set(map(type, jax.tree.leaves(given)))
+    if any(issubclass(kind, np.ndarray | np.generic | float) for kind in kinds):
+        return contextlib.nullcontext()
+    return jax.transfer_guard_host_to_device("allow")
 
 
 _add = jax.jit(add)
@@ -188,7 +300,7 @@ _add = jax.jit(add)
 
 def apply(
     state: AccumulatorState,
-    grads: Any,
+    grads: ArrayTree,
     local_step: ArrayLike | None = None,
     *,
     weight: ArrayLike | None = None,
@@ -234,19 +346,6 @@ def apply(
     return _add(state, offered)
 
 
-def finish(
-    sums: Any, weight: Array, reduction: ReduceOp, axes: Axes, per_row: bool = False
-) -> Any:
-    """The gradient in all replicas' `sums`, given the `weight` of them all."""
-    return _sums.finish(_sums.over_replicas(sums, axes), weight, reduction, per_row)
-
-
-def reset(state: AccumulatorState, when: Any, advance: Any) -> AccumulatorState:
-    sums, count, weight = _sums.clear((state.sum, state.count, state.weight), when)
-    step = state.step + jnp.astype(advance, jnp.int32)
-    return AccumulatorState(sums, count, step, weight)
-
-
 @jax.jit
 def combine(state: AccumulatorState, other: AccumulatorState) -> AccumulatorState:
     """Adds the open window of `other` to that of `state`."""
@@ -257,22 +356,26 @@ def combine(state: AccumulatorState, other: AccumulatorState) -> AccumulatorStat
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _take(
     state: AccumulatorState,
-    num_required: Any,
+    num_required: ArrayLike,
     reduction: ReduceOp,
     axes: Axes,
     per_row: bool,
-) -> tuple[Any, Array, AccumulatorState]:
+) -> tuple[ArrayTree, Array, AccumulatorState]:
+    stored, state = state, on_device(state)
     count, weight = mapped.psum_scalars(
         [state.count, state.weight], state.weight.dtype, axes
     )
-    ready = count >= jnp.astype(num_required, count.dtype)
+    ready = count >= jnp.astype(whole(num_required), count.dtype)
 
-    def taken() -> Any:
-        return finish(state.sum, weight, reduction, axes, per_row)
+    def taken() -> ArrayTree:
+        total = _sums.over_replicas(state.sum, axes)
+        return _sums.finish(total, weight, reduction, per_row)
 
     nothing = jax.eval_shape(taken)
     grads = lax.cond(ready, taken, lambda: _sums.nothing_like(nothing))
-    return grads, ready, reset(state, ready, ready)
+    sums, count, weight = _sums.clear((state.sum, state.count, state.weight), ready)
+    new = AccumulatorState(sums, count, state.step + ready.astype(jnp.int32), weight)
+    return grads, ready, store_like(new, stored)
 
 
 def take(
@@ -282,7 +385,7 @@ def take(
     reduction: ReduceOp | str = "mean",
     axis_name: AxisName = None,
     per_row: bool = False,
-) -> tuple[Any, Array, AccumulatorState]:
+) -> tuple[ArrayTree, Array, AccumulatorState]:
     """Takes all that was accumulated, if there is enough, and starts the next step.
 
     This is compiled, and leaves `state` valid. Compiled code cannot block, so an
@@ -314,11 +417,12 @@ def take(
     num_required = checks.count("num_required", num_required)
     axes = mapped.bound_axes(axis_name)
     _refuse_shared_sum(state.sum, mapped.checked(axes))
-    return _take(state, num_required, ReduceOp(reduction), axes, per_row)
+    with allow_own_scalars(state):
+        return _take(state, num_required, ReduceOp(reduction), axes, per_row)
 
 
-def _refuse_shared_sum(sums: Any, axes: frozenset[Any]) -> None:
-    for path, total in jax.tree.leaves_with_path(sums, buffer.is_buffer):
+def _refuse_shared_sum(sums: ArrayTree, axes: frozenset[Axis]) -> None:
+    for path, total in jax.tree.leaves_with_path(sums, _sums.is_total):
         if missing := sorted(axes - mapped.varying(total), key=str):
             raise ValueError(
                 f"{checks.leaf_name('state.sum', path)} does not vary over "

@@ -1,25 +1,27 @@
 """Matching a gradient to its sum, leaf by leaf, or saying why it does not match."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from jaccum._base import checks, mapped
 from jaccum._base.checks import leaf_name, leaf_names
+from jaccum._base.types import ArrayTree, Axis, Leaf, Total
+from jaccum._core.sums import is_total
 from jaccum._rows import slices
 from jaccum._rows.buffer import is_buffer
 
 
-def _is_leaf(x: Any) -> bool:
+def _is_leaf(x: Leaf) -> bool:
     return x is None or slices.is_sparse(x)
 
 
-def _is_nothing(x: Any) -> bool:
+def _is_nothing(x: Leaf) -> bool:
     return x is None or (checks.is_array(x) and x.dtype == jax.dtypes.float0)
 
 
-def _is_like(grad: Any, total: Any) -> bool:
+def _is_like(grad: Leaf, total: Total) -> bool:
     """The usual case, which needs no closer look."""
     dense = isinstance(grad, jax.Array) and isinstance(
         total, jax.Array | jax.ShapeDtypeStruct
@@ -27,7 +29,7 @@ def _is_like(grad: Any, total: Any) -> bool:
     return dense and (grad.shape, grad.dtype) == (total.shape, total.dtype)
 
 
-def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
+def align(sums: ArrayTree, grads: ArrayTree, *, weightless: bool = False) -> ArrayTree:
     """Checks `grads`, and gives one gradient or `None` for each leaf of `sums`.
 
     A `weightless` gradient is known to add nothing, so dense zeros may stand in for a
@@ -41,8 +43,8 @@ def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
     aligned = []
     for (path, grad), total in zip(leaves, subtrees, strict=True):
         if _is_nothing(grad):
-            aligned += [None] * len(jax.tree.leaves(total, is_buffer))
-        elif not (is_buffer(total) or jax.tree_util.all_leaves([total])):
+            aligned += [None] * len(jax.tree.leaves(total, is_total))
+        elif not (is_total(total) or jax.tree_util.all_leaves([total])):
             _refuse_structure(sums, grads)
         elif _is_like(grad, total):
             aligned.append(grad)
@@ -51,11 +53,11 @@ def align(sums: Any, grads: Any, *, weightless: bool = False) -> Any:
         else:
             _check_leaf(leaf_name("grads", path), grad, total)
             aligned.append(grad)
-    return jax.tree.structure(sums, is_buffer).unflatten(aligned)
+    return jax.tree.structure(sums, is_total).unflatten(aligned)
 
 
-def _refuse_structure(sums: Any, grads: Any) -> NoReturn:
-    expected = leaf_names("grads", sums, is_buffer)
+def _refuse_structure(sums: ArrayTree, grads: ArrayTree) -> NoReturn:
+    expected = leaf_names("grads", sums, is_total)
     given = leaf_names("grads", grads, slices.is_sparse)
     offered = set(leaf_names("grads", grads, _is_leaf))
     missing = [name for name in expected if name not in offered]
@@ -66,7 +68,7 @@ def _refuse_structure(sums: Any, grads: Any) -> NoReturn:
         if names
     ]
     problem = "; ".join(found) or (
-        f"expected {jax.tree.structure(sums, is_buffer)}, "
+        f"expected {jax.tree.structure(sums, is_total)}, "
         f"got {jax.tree.structure(grads, slices.is_sparse)}"
     )
     raise ValueError(
@@ -75,7 +77,7 @@ def _refuse_structure(sums: Any, grads: Any) -> NoReturn:
     ) from None
 
 
-def _check_leaf(name: str, grad: Any, total: Any) -> None:
+def _check_leaf(name: str, grad: Leaf, total: Total) -> None:
     if slices.is_slices(grad):
         slices.check_slices(name, grad)
     elif not slices.is_sparse(grad):
@@ -107,12 +109,14 @@ def _check_leaf(name: str, grad: Any, total: Any) -> None:
         )
 
 
-def refuse_presummed(grads: Any, axes: frozenset[Any], sums: Any = None) -> None:
+def refuse_presummed(
+    grads: ArrayTree, axes: frozenset[Axis], sums: ArrayTree = None
+) -> None:
     """Refuses a gradient that `shard_map` types as the same on all replicas.
 
     Each leaf has to vary over `axes`, and over those of its leaf in `sums`.
     """
-    totals = dict(jax.tree.leaves_with_path(sums, is_buffer))
+    totals = dict(jax.tree.leaves_with_path(sums, is_total))
     for path, grad in jax.tree.leaves_with_path(grads, slices.is_sparse):
         required = axes | mapped.varying(totals.get(path))
         if required and (missing := sorted(required - mapped.varying(grad), key=str)):

@@ -1,40 +1,65 @@
 """Running the inner optimizer on closing calls only, without spare buffers.
 
 Speed here is decided by XLA's buffer assignment. `tests/test_compiled.py` holds the
-temporaries, and `benchmarks/optimizer.py` the times.
+CPU's temporaries, and `benchmarks/optimizer.py` its times.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaccum._base import mapped
 from jaccum._base.arrays import vary_like
+from jaccum._base.types import ArrayTree, Axis, DType, Shaped, Total
 from jaccum._core import sums as _sums
-from jaccum._rows.buffer import is_buffer
 from jaccum._rows.slices import is_slices
 
+if TYPE_CHECKING:
+    from jax.extend.core import Jaxpr
 
-def gate(
+Branch = Callable[[], ArrayTree]
+Change = Callable[[ArrayTree], ArrayTree]
+
+
+def replace(run: Array, close: Branch, kept: ArrayTree) -> ArrayTree:
+    """`close()` if `run`. Otherwise `kept`, which is then neither read nor written."""
+    close = jax.jit(close)  # Traced once, for both its types and its branch.
+    types = jax.eval_shape(close)
+    return _branch(
+        run, lambda: vary_like(close(), kept), lambda: vary_like(kept, types)
+    )
+
+
+def emit(
     run: Array,
-    close: Callable[[], tuple[Any, Any]],
-    sums: Any,
-    kept: Any,
-    varying: frozenset[Any],
-) -> tuple[Any, Any, Any]:
-    """Computes `updates, kept = close()` if `run`, and otherwise zeros and `kept`.
+    add: Change,
+    divide: Change,
+    close: Callable[[ArrayTree], tuple[ArrayTree, ArrayTree]],
+    sums: ArrayTree,
+    kept: ArrayTree,
+    varying: frozenset[Axis],
+) -> tuple[ArrayTree, ArrayTree, ArrayTree]:
+    """Adds a gradient, and returns the window's updates if `run`, and else zeros.
 
     A conditional that returns updates, sums and state needs a third set of
     parameter-sized buffers, and fills them on idle calls too. So an update leaves in
     the buffer of its sum, which is about to be cleared, and the idle branch is the
     identity. The selects that tell the two apart fuse into whatever reads them.
 
+    An accelerator adds after the conditional, where one kernel adds, clears and applies
+    the updates: five passes over the parameters' size, for nine. Its closing branch
+    adds for itself. A CPU has no such kernel, and pays for every temporary in page
+    faults, so it adds and divides first, in place.
+
     Args:
         run: Whether to call `close`.
-        close: Returns the updates and the new `kept`.
+        add: Adds this call's gradient to `sums`.
+        divide: Divides `sums` by their weight if `run`.
+        close: From the divided sums, returns the updates and the new `kept`.
         sums: The accumulator's sums.
         kept: What an idle call leaves as it is.
         varying: The checked axes over which the updates may be typed as varying.
@@ -42,42 +67,85 @@ def gate(
     Returns:
         `(updates, sums, kept)`. If `run`, the caller has to clear `sums`.
     """
-    close = jax.jit(close)  # Traced once, for both its types and its branch.
-    update_types, kept_types = jax.eval_shape(close)
-    types, update_structure = jax.tree.flatten(update_types, is_slices)
-    totals, sum_structure = jax.tree.flatten(sums, is_buffer)
-    riders = {
-        i
-        for i, update in enumerate(types)
-        if update_structure == sum_structure and _fits(update, totals[i], varying)
+    # Each is traced once, however many back ends' branches call it.
+    add, close = jax.jit(add), jax.jit(close)
+    fill = jax.jit(lambda sums: divide(add(sums)))
+    sums = vary_like(sums, jax.eval_shape(fill, sums))
+    program, (update_types, kept_types) = jax.make_jaxpr(close, return_shape=True)(sums)
+    early = {"cpu": fill}
+    if _reduces(program.jaxpr):
+        early["cuda"] = _in_place(run, fill)
+    sums = lax.platform_dependent(sums, default=_same, **early)
+    types, structure = jax.tree.flatten_with_path(update_types, is_slices)
+    totals = dict(jax.tree.leaves_with_path(sums, _sums.is_total))
+    shared = {
+        i: totals[path]
+        for i, (path, update) in enumerate(types)
+        if path in totals and _fits(update, totals[path], varying)
     }
 
-    def closing() -> Any:
-        updates, new = close()
+    def closing() -> ArrayTree:
+        filled = dict.fromkeys(early, _same)
+        updates, new = close(lax.platform_dependent(sums, default=fill, **filled))
         carried = jax.tree.leaves(updates, is_slices)
-        stored = _after(new, run, [totals[i] for i in riders])
-        for i in riders:
-            update = carried[i].astype(totals[i].dtype)
-            carried[i] = jnp.where(stored, update, totals[i])
+        stored = _after(new, run, list(shared.values()))
+        for i, total in shared.items():
+            carried[i] = jnp.where(stored, carried[i].astype(total.dtype), total)
         return carried, vary_like(new, kept)
 
-    def idle() -> Any:
+    def idle() -> ArrayTree:
         carried = [
-            totals[i] if i in riders else _sums.nothing_like(x)
-            for i, x in enumerate(types)
+            shared[i] if i in shared else _sums.nothing_like(update)
+            for i, (_, update) in enumerate(types)
         ]
         return carried, vary_like(kept, kept_types)
 
-    # An optimizer that cannot work in place, such as Lion, needs copies, and XLA puts
-    # them in the idle branch. The second conditional gives them one that never runs.
-    carried, kept = lax.cond(run, lambda: lax.cond(run, closing, idle), idle)
-    for i in riders:
-        totals[i] = carried[i]
-        carried[i] = jnp.where(run, carried[i], 0).astype(types[i].dtype)
-    return update_structure.unflatten(carried), sum_structure.unflatten(totals), kept
+    carried, kept = _branch(run, closing, idle)
+    for i in shared:
+        path, update = types[i]
+        totals[path] = carried[i]
+        carried[i] = jnp.where(run, carried[i], 0).astype(update.dtype)
+    sums = jax.tree.structure(sums, _sums.is_total).unflatten(totals.values())
+    sums = lax.platform_dependent(sums, cpu=_same, default=add)
+    return structure.unflatten(carried), sums, kept
 
 
-def _after(state: Any, true: Array, sums: list[Any]) -> Any:
+def _same(tree: ArrayTree) -> ArrayTree:
+    return tree
+
+
+def _in_place(run: Array, change: Change) -> Change:
+    """`change` if `run`, with its result stored in its argument's buffers.
+
+    Where a gradient is read twice, as for its norm and then to be clipped, XLA's GPU
+    back end stores it in between. A conditional of its own makes that the sum's buffer,
+    and no temporary.
+    """
+    return lambda tree: lax.cond(~run, _same, change, tree)
+
+
+def _reduces(program: "Jaxpr") -> bool:
+    """Whether any operation makes a smaller array of a larger one, as a norm does."""
+    from jax.extend.core import subjaxprs
+
+    def size(variables: Sequence[Shaped]) -> int:
+        return max((getattr(x.aval, "size", 0) for x in variables), default=0)
+
+    shrinks = (0 < size(eqn.outvars) < size(eqn.invars) for eqn in program.eqns)
+    return any(shrinks) or any(map(_reduces, subjaxprs(program)))
+
+
+def _branch(run: Array, closing: Branch, idle: Branch) -> ArrayTree:
+    """`closing() if run else idle()`, arranged so that the idle side copies nothing.
+
+    On a GPU, XLA copies the sums on every idle call unless that side comes second. On a
+    CPU, an optimizer that cannot work in place, such as Lion, needs copies. The inner
+    conditional gives them a branch that never runs.
+    """
+    return lax.cond(~run, idle, lambda: lax.cond(run, closing, idle))
+
+
+def _after(state: ArrayTree, true: Array, sums: list[Array]) -> ArrayLike:
     """`True`, but not before XLA has stored the leaves of `state` that are like `sums`.
 
     Lion's update and new momentum each read what the other overwrites. In no set order
@@ -88,7 +156,9 @@ def _after(state: Any, true: Array, sums: list[Any]) -> Any:
     leaves = [
         x
         for x in jax.tree.leaves(state)
-        if x.shape in shapes and jnp.issubdtype(x.dtype, jnp.floating)
+        if x.shape in shapes
+        and jnp.issubdtype(x.dtype, jnp.floating)
+        and jax.typeof(x).memory_space == jax.memory.Space.Device
     ]
     axes = mapped.varying(leaves)
     if not leaves or any(not axes <= mapped.varying(total) for total in sums):
@@ -103,9 +173,9 @@ def _after(state: Any, true: Array, sums: list[Any]) -> Any:
     return lax.platform_dependent(cpu=lambda: lax.cond(true, yes, read), default=yes)
 
 
-def _fits(update: Any, total: Any, varying: frozenset[Any]) -> bool:
+def _fits(update: Shaped, total: Total, varying: frozenset[Axis]) -> bool:
     """Whether `update` comes out of `total`'s buffer with its value and type intact."""
-    if is_slices(update) or is_buffer(total):
+    if is_slices(update) or _sums.is_total(total):
         return False
     own = mapped.varying(update)
     return (
@@ -116,6 +186,6 @@ def _fits(update: Any, total: Any, varying: frozenset[Any]) -> bool:
     )
 
 
-def _is_narrower(a: Any, b: Any) -> bool:
+def _is_narrower(a: DType, b: DType) -> bool:
     both_real = jnp.issubdtype(a, jnp.floating) and jnp.issubdtype(b, jnp.floating)
     return both_real and a.itemsize < b.itemsize

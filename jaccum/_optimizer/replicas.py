@@ -1,13 +1,12 @@
 """Adding and removing the leading replica axis of a training state."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
 from jaccum._base import checks
-from jaccum._base.arrays import replicate
+from jaccum._base.arrays import on_device, replicate
+from jaccum._base.types import ArrayTree, Fun, Leaf, PyTree
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._optimizer.state import WindowState
@@ -20,21 +19,21 @@ _OPEN_WINDOW = {
 }
 
 
-def _is_state(x: Any) -> bool:
+def _is_state(x: PyTree) -> bool:
     return type(x) in _OPEN_WINDOW
 
 
-def _open_window(state: Any) -> dict[str, Any]:
+def open_window(state: PyTree) -> dict[str, ArrayTree]:
     return {name: getattr(state, name) for name in _OPEN_WINDOW[type(state)]}
 
 
-def _map_arrays(fun: Any, tree: Any) -> Any:
+def _map_arrays(fun: Fun, tree: PyTree) -> PyTree:
     return jax.tree.map(
         lambda x: fun(x) if checks.is_array(x) or checks.is_numeric(x) else x, tree
     )
 
 
-def _release(x: Any) -> jax.Array:
+def _release(x: Leaf) -> jax.Array:
     """Frees a concrete array from its mesh, which `pmap` and other meshes refuse."""
     if isinstance(x, Tracer) or not isinstance(x, jax.Array):
         return jnp.asarray(x)
@@ -46,7 +45,7 @@ def _release(x: Any) -> jax.Array:
     return x
 
 
-def split_replicas(tree: Any, num_replicas: int) -> Any:
+def split_replicas(tree: PyTree, num_replicas: int) -> PyTree:
     """Adds a leading replica axis, for `pmap` and `shard_map`.
 
     Every leaf is copied, but each accumulator's open window goes to replica 0 alone.
@@ -69,15 +68,15 @@ def split_replicas(tree: Any, num_replicas: int) -> Any:
     n = checks.size("num_replicas", num_replicas)
     copies = _map_arrays(lambda x: jax.lax.broadcast(_release(x), (n,)), tree)
 
-    def keep_first(x: Any) -> Any:
+    def keep_first(x: PyTree) -> PyTree:
         if not _is_state(x):
             return x
-        return x._replace(**_sums.clear(_open_window(x), jnp.arange(n) > 0))
+        return x._replace(**_sums.clear(open_window(x), jnp.arange(n) > 0))
 
     return jax.tree.map(keep_first, copies, is_leaf=_is_state)
 
 
-def merge_replicas(tree: Any) -> Any:
+def merge_replicas(tree: PyTree) -> PyTree:
     """Removes the leading replica axis, for a checkpoint or for evaluation.
 
     It takes replica 0 of every leaf, but adds up the open windows. The result resumes
@@ -97,18 +96,18 @@ def merge_replicas(tree: Any) -> Any:
         2.0
     """
     _check_replica_axis(tree)
-    tree = _map_arrays(lambda x: replicate(jnp.asarray(x), axis=0), tree)
+    tree = _map_arrays(lambda x: replicate(on_device(jnp.asarray(x)), axis=0), tree)
 
-    def merge(x: Any) -> Any:
+    def merge(x: PyTree) -> PyTree:
         first = _map_arrays(lambda leaf: leaf[0], x)
         if not _is_state(x):
             return first
-        return first._replace(**_sums.over_leading_axis(_open_window(x)))
+        return first._replace(**_sums.over_leading_axis(open_window(x)))
 
     return jax.tree.map(merge, tree, is_leaf=_is_state)
 
 
-def _check_replica_axis(tree: Any) -> None:
+def _check_replica_axis(tree: PyTree) -> None:
     expected = None
     for path, leaf in jax.tree.leaves_with_path(tree):
         if checks.is_array(leaf) or checks.is_numeric(leaf):

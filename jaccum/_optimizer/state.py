@@ -1,6 +1,6 @@
 """The state of `accumulate`: how to read it, and how to get one from `MultiSteps`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from jaccum._base import checks
+from jaccum._base.types import ArrayTree, PyTree
 from jaccum._core import accumulator
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.rules import ReduceOp
@@ -26,11 +27,11 @@ class WindowState(NamedTuple):
         dropped: How many gradients were stale or skipped so far, over all replicas.
     """
 
-    grad_sum: Any
+    grad_sum: ArrayTree
     grad_count: Array
     global_step: Array
     grad_weight: Array
-    inner_state: Any
+    inner_state: PyTree
     updated: Array
     dropped: Array
     value_sum: Array
@@ -50,17 +51,17 @@ class WindowState(NamedTuple):
         return _array(self.last_value)
 
 
-def _array(field: Any) -> Array:
+def _array(field: PyTree) -> Array:
     """The array in a field, which Flax NNX wraps in a `Variable`."""
     (array,) = jax.tree.leaves(field)
     return array
 
 
-def is_window(x: Any) -> bool:
+def is_window(x: PyTree) -> bool:
     return isinstance(x, WindowState)
 
 
-def new_window(accumulator: AccumulatorState, inner_state: Any) -> WindowState:
+def new_window(accumulator: AccumulatorState, inner_state: PyTree) -> WindowState:
     return WindowState(
         *accumulator,
         inner_state,
@@ -72,7 +73,7 @@ def new_window(accumulator: AccumulatorState, inner_state: Any) -> WindowState:
     )
 
 
-def has_updated(opt_state: Any) -> Array:
+def has_updated(opt_state: PyTree) -> Array:
     """Says whether the call that returned `opt_state` ran the inner optimizer.
 
     When an outer `optax.apply_if_finite` rejects a call, it keeps the old state, and
@@ -101,15 +102,21 @@ def has_updated(opt_state: Any) -> Array:
 
 
 def from_multi_steps(
-    multi_steps_state: optax.MultiStepsState, *, reduction: ReduceOp | str = "mean"
+    multi_steps_state: optax.MultiStepsState,
+    *,
+    reduction: ReduceOp | str = "mean",
+    num_replicas: int = 1,
 ) -> WindowState:
     """Converts the state of `optax.MultiSteps`, even in mid-window.
 
-    The gradients in its open window weigh 1 each.
+    The gradients in its open window each count and weigh `num_replicas`.
 
     Args:
         multi_steps_state: The state to convert.
         reduction: `"sum"` if it was made with `use_grad_mean=False`.
+        num_replicas: For an `accumulate` with `axis_name`, how many replicas each of
+            those gradients is the mean of (with `"sum"`, the sum). Pass the result
+            through `split_replicas`.
 
     Returns:
         The state for `accumulate` with the same inner optimizer.
@@ -128,8 +135,15 @@ def from_multi_steps(
             "`optax.MultiStepsState` itself: take it out of any chain, and restore a "
             "checkpoint into `MultiSteps(...).init(params)` first."
         )
+    if jnp.ndim(old.mini_step):
+        raise ValueError(
+            "`multi_steps_state` has a leading replica axis. Remove it with "
+            "`jaccum.merge_replicas` first, and pass `num_replicas`."
+        )
     empty = accumulator.init(old.acc_grads, step=old.gradient_step)
-    count = jnp.array(old.mini_step, jnp.int32)
+    count = jnp.array(old.mini_step, jnp.int32) * checks.size(
+        "num_replicas", num_replicas
+    )
     # `MultiSteps` holds a running mean, unless it sums.
     weight = count if ReduceOp(reduction) is ReduceOp.MEAN else jnp.minimum(count, 1)
     state = accumulator.apply(empty, old.acc_grads, weight=weight)

@@ -1,0 +1,139 @@
+"""What the inner optimizer is given, and what is kept of what it returns."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaccum._base import arrays, checks
+from jaccum._base.types import ArrayTree, DType, Fun, Leaf, Path, PyTree, Shaped
+from jaccum._core import sums as _sums
+from jaccum._optimizer.lazy import holds_lazy
+from jaccum._rows import slices
+
+
+class Leaves(NamedTuple):
+    """What is known of a gradient's leaves, by their paths.
+
+    Attributes:
+        params: Their parameters, as far as the caller gave them.
+        dtypes: The dtypes of the gradients that came in.
+        frozen: For each frozen leaf, something of its shape.
+    """
+
+    params: dict[Path, Leaf]
+    dtypes: dict[Path, DType]
+    frozen: dict[Path, Shaped]
+
+    def integers(self) -> set[Path]:
+        """The leaves that have no gradient because of their type."""
+        return {
+            path
+            for path, x in self.params.items()
+            if path not in self.dtypes
+            and checks.is_numeric(x)
+            and not jnp.issubdtype(slices.dtype_of(x), jnp.inexact)
+        }
+
+
+def is_slot(x: Leaf) -> bool:
+    """Whether `x` stands for one leaf in a tree of sums, where `None` is no sum."""
+    return x is None or _sums.is_total(x)
+
+
+def trained(params: PyTree, state: PyTree) -> PyTree:
+    """The parameters that gradients are of: the fast ones, under `optax.lookahead`."""
+
+    def is_lookahead(x: PyTree) -> bool:
+        return isinstance(x, optax.LookaheadState)
+
+    ahead = isinstance(params, optax.LookaheadParams) and any(
+        map(is_lookahead, jax.tree.leaves(state, is_lookahead))
+    )
+    return params.fast if ahead else params
+
+
+def gradient(total: ArrayTree, leaves: Leaves, state: PyTree) -> ArrayTree:
+    """A window's finished gradient, in the dtypes that came in."""
+    lazy = holds_lazy(state)
+
+    def convert(path: Path, x: Leaf) -> Leaf:
+        like = leaves.frozen.get(path, x)
+        if like is None:
+            return None
+        own = slices.dtype_of(like)
+        known = [
+            leaves.dtypes.get(path),
+            getattr(leaves.params.get(path), "dtype", None),
+        ]
+        floats = [
+            dtype
+            for dtype in (*known, own, jnp.dtype("float32"))
+            if dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+        ]
+        dtype = jax.dtypes.canonicalize_dtype(floats[0])
+        dtype = own if own.kind == "c" and dtype.kind != "c" else dtype
+        if path in leaves.frozen:
+            sharding = arrays.explicit_sharding(like) if checks.is_array(like) else None
+            zero = jnp.zeros((), dtype)
+            return lax.broadcast(zero, slices.shape_of(like), out_sharding=sharding)
+        if not slices.is_slices(x):
+            return x.astype(dtype)
+        x = x.with_values(x.values.astype(dtype))
+        return x if lazy else slices.to_dense(x)
+
+    return jax.tree.map_with_path(
+        convert, total, is_leaf=lambda x: x is None or slices.is_slices(x)
+    )
+
+
+def keep_types(new: PyTree, old: PyTree, leaves: Leaves) -> PyTree:
+    """Gives a new state the types of the old, as both sides of a conditional need."""
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        raise ValueError(
+            f"`inner` changed the structure of its state, from "
+            f"{jax.tree.structure(old)} to {jax.tree.structure(new)}. It has to keep "
+            "it. If a frozen leaf's gradient is None, pass `params` to `update`."
+        )
+    unused = leaves.integers()
+    pairs = zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True)
+    for (path, was), now in pairs:
+        stored, wanted = jax.typeof(was).dtype, jax.typeof(now).dtype
+        if (
+            jnp.issubdtype(wanted, jnp.inexact)
+            and not jnp.issubdtype(stored, jnp.inexact)
+            and not any(path[i:] in unused for i in range(len(path) + 1))
+        ):
+            warnings.warn(
+                f"{checks.leaf_name('inner_state', path)} starts as {stored}, so the "
+                f"{wanted} that `inner` puts there is truncated to an integer. Make "
+                "it a float in `inner.init`: 0.0, not 0.",
+                stacklevel=2,
+            )
+    return arrays.cast_like(new, old)
+
+
+def spare(updates: PyTree, params: PyTree, leaves: Leaves, nothing: Fun) -> PyTree:
+    """Keeps weight decay and momentum off frozen leaves, and off integers.
+
+    Their updates become `nothing(x)`, for an `x` of the right type.
+    """
+    integers = leaves.integers()
+    if not integers and not leaves.frozen:
+        return updates
+
+    def spared(path: Path, update: Leaf) -> Leaf:
+        if path in integers:
+            return nothing(leaves.params[path])
+        return nothing(update) if path in leaves.frozen else update
+
+    def over(tree: PyTree) -> PyTree:
+        return jax.tree.map_with_path(spared, tree, is_leaf=slices.is_slices)
+
+    ahead = isinstance(updates, optax.LookaheadParams) and not isinstance(
+        params, optax.LookaheadParams
+    )
+    return optax.LookaheadParams(*map(over, updates)) if ahead else over(updates)

@@ -1,0 +1,363 @@
+"""A window of gradients: what enters it, when it closes, and what closing does."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaccum._base import checks, mapped
+from jaccum._base.arrays import on_device, store_like, vary_like
+from jaccum._base.types import (
+    ArrayTree,
+    Axes,
+    Leaf,
+    Mask,
+    Path,
+    Prefix,
+    PyTree,
+    Shaped,
+    Total,
+)
+from jaccum._core import accumulator, align
+from jaccum._core import sums as _sums
+from jaccum._core.accumulator import Offer
+from jaccum._core.rules import Largest, ReduceOp
+from jaccum._optimizer import gate
+from jaccum._optimizer import inner as _inner
+from jaccum._optimizer.inner import Leaves
+from jaccum._optimizer.lazy import holds_lazy
+from jaccum._optimizer.state import WindowState, is_window, new_window
+from jaccum._rows import merging, slices
+from jaccum._rows.buffer import is_buffer
+
+Every = ArrayLike | Callable[[Array], ArrayLike]
+ShouldSkip = Callable[[ArrayTree, Array, PyTree], tuple[ArrayLike, PyTree]]
+
+# The fields that only a closing call changes, once the gradient is added.
+_CLOSED = ("global_step", "inner_state", "value_sum", "value_weight", "last_value")
+
+
+class Verdict(NamedTuple):
+    """What all replicas agree on in one call.
+
+    Attributes:
+        ready: Whether the window closes.
+        run: Whether it closes with some weight, so that the inner optimizer runs.
+        weight: The weight of all replicas' gradients.
+        dropped: How many replicas dropped this call's gradient.
+    """
+
+    ready: Array
+    run: Array
+    weight: Array
+    dropped: Array
+
+
+def check_every(name: str, every: Leaf) -> ArrayLike:
+    checks.scalar(name, every, "a number of gradients", jnp.integer, jnp.floating)
+    too_small = checks.on_host(every) and not every >= 1 - 1e-6
+    return checks.count(name, every if too_small else accumulator.whole(every))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Window:
+    """The settings of one `accumulate`, and the steps that they define.
+
+    `add` is one replica's work, and communicates nothing. `emit` and `apply` join the
+    replicas: the mapped `axes`, or the leading axis of a state that has one.
+    """
+
+    inner: optax.GradientTransformationExtraArgs
+    every: Every
+    reduction: ReduceOp
+    dtype: Prefix
+    axes: Axes
+    should_skip: ShouldSkip | None
+    max_rows: Prefix
+    per_row: bool
+    frozen: Mask
+    keep_max: Mask
+
+    def init(self, params: PyTree) -> WindowState:
+        inner_state = self.inner.init(params)
+        empty = accumulator.empty(
+            _inner.trained(params, inner_state),
+            self.dtype,
+            0,
+            self.axes,
+            self.max_rows,
+            self.frozen,
+            self.keep_max,
+        )
+        # `optax.tree_map_params` maps whatever is made of its placeholder. A sum with
+        # row buffers, maxima or gaps is not like the parameters, and has to stay whole.
+        special = jax.tree.leaves([self.max_rows, self.frozen, self.keep_max])
+        if any(special) and type(params).__name__ == "_ParamsPlaceholder":
+            empty = empty._replace(sum=0)
+        return new_window(empty, inner_state)
+
+    def leaves(self, state: WindowState, params: PyTree, *grads: ArrayTree) -> Leaves:
+        """Reads the masks, and refuses a state that was made with other ones."""
+        held = dict(
+            jax.tree.leaves_with_path(_inner.trained(params, state.inner_state))
+        )
+        given = {
+            path: x
+            for part in grads
+            for path, x in jax.tree.leaves_with_path(part, slices.is_sparse)
+            if checks.is_numeric(x) or slices.is_sparse(x)
+        }
+
+        def like(path: Path, total: Total) -> Shaped:
+            x = (
+                held[path]
+                if checks.is_numeric(held.get(path))
+                else given.get(path, total)
+            )
+            if slices.is_sparse(x) or _sums.is_total(x):
+                return jax.ShapeDtypeStruct(slices.shape_of(x), slices.dtype_of(x))
+            return x
+
+        def masked(name: str, mask: Mask) -> dict[Path, Shaped]:
+            if mask is None:
+                return {}
+            tree = jax.tree.map_with_path(like, state.grad_sum, is_leaf=_inner.is_slot)
+            flags = checks.mask(name, mask, tree)
+            pairs = zip(jax.tree.leaves_with_path(tree), flags, strict=True)
+            return dict(pair for pair, flag in pairs if flag)
+
+        frozen, largest = (
+            masked("frozen", self.frozen),
+            masked("keep_max", self.keep_max),
+        )
+        for path, total in jax.tree.leaves_with_path(state.grad_sum, _inner.is_slot):
+            if path in frozen or (total is None and path not in given):
+                continue
+            if total is None or isinstance(total, Largest) != (path in largest):
+                raise ValueError(
+                    f"The state's sum for {checks.leaf_name('grads', path)} was made "
+                    "with another `frozen` or `keep_max`, or without this leaf. When "
+                    "a window has just closed, give the state this optimizer's sums: "
+                    "`state._replace(grad_sum=tx.init(params).grad_sum)`."
+                )
+        return Leaves(held, {p: slices.dtype_of(x) for p, x in given.items()}, frozen)
+
+    def offer(
+        self,
+        state: WindowState,
+        grads: ArrayTree,
+        params: PyTree,
+        local_step: ArrayLike | None,
+        weight: ArrayLike | None,
+    ) -> tuple[Offer, ArrayTree]:
+        """Checks a gradient, and parts it into what is summed and what is frozen."""
+        check_state(state)
+        accumulator.check_state(state.accumulator)
+        frozen = None
+        if self.frozen is not None:
+            paths = self.leaves(state, params, grads).frozen
+            frozen, grads = _partition(grads, lambda path, _: path in paths)
+        offered = accumulator.offer(state.accumulator, grads, local_step, weight)
+        per_replica = mapped.checked(mapped.bound_axes(self.axes))
+        if not checks.is_host_zero(offered.weight):
+            align.refuse_presummed(offered.grads, per_replica)
+        return offered, frozen
+
+    def screen(self, state: WindowState, offered: Offer, params: PyTree) -> Offer:
+        """Lets `should_skip` decide on a gradient."""
+        if holds_lazy(state.inner_state):
+            _require_buffers(state.grad_sum, offered.grads)
+        if self.should_skip is None:
+            return offered
+        grads = merging.values_only(offered.grads)
+        if self.should_skip is optax.skip_not_finite:
+            # optax counts the bad values, in an int32 copy of the whole gradient.
+            finite = [jnp.isfinite(x).all() for x in jax.tree.leaves(grads)]
+            return offered._replace(where=jnp.all(jnp.array(finite, bool)))
+        skip, _ = self.should_skip(grads, state.global_step, on_device(params))
+        skip = checks.flag("should_skip(...)[0]", skip)
+        return offered._replace(where=jnp.logical_not(skip))
+
+    def add(
+        self, state: WindowState, offered: Offer, value: Array | None
+    ) -> WindowState:
+        """Adds one replica's gradient and value to its open window."""
+        before = state.accumulator
+        sums, count, _, weight = accumulator.add(before, offered)
+        state = state._replace(grad_sum=sums, grad_count=count, grad_weight=weight)
+        if value is None:
+            return state
+        values = before._replace(sum=state.value_sum, weight=state.value_weight)
+        values = accumulator.add(values, offered._replace(grads=value))
+        return state._replace(value_sum=values.sum, value_weight=values.weight)
+
+    def emit(
+        self,
+        state: WindowState,
+        offered: Offer,
+        frozen: ArrayTree,
+        params: PyTree,
+        value: Array | None,
+        extra_args: dict[str, PyTree],
+        flush: Array,
+    ) -> tuple[ArrayTree, WindowState]:
+        """optax's `update`: returns the updates, which are zeros on an idle call."""
+        old, offered = _fetch(state), on_device(offered)
+        leaves = self.leaves(old, params, offered.grads, frozen)
+        offered = self.screen(old, offered, params)
+        # The gate chooses when to add dense gradients. Rows are added in place, now.
+        dense, rows = _partition(offered.grads, lambda _, x: not slices.is_sparse(x))
+        new = self.add(old, offered._replace(grads=rows), value)
+        _, weight = accumulator.admit(old.accumulator, offered)
+        verdict = self._agree(old, new, flush)
+
+        def close(sums: ArrayTree) -> tuple[ArrayTree, ArrayTree]:
+            total, valued = _sums.over_replicas(sums, self.axes), value is not None
+            return self._close(new, total, verdict, params, leaves, valued, extra_args)
+
+        updates, sums, kept = gate.emit(
+            verdict.run,
+            lambda sums: _sums.add(sums, dense, weight),
+            lambda sums: self._divide(sums, verdict),
+            close,
+            new.grad_sum,
+            _closed(new),
+            mapped.varying(params),
+        )
+        sums = _sums.clear(sums, verdict.ready)
+        new = _settle(new._replace(grad_sum=sums, **kept), verdict, state)
+        trained = _inner.trained(params, state.inner_state)
+        return _inner.spare(updates, trained, leaves, _sums.nothing_like), new
+
+    def _total(self, scalars: list[ArrayLike], state: WindowState) -> list[Array]:
+        """Sums scalars over the replicas, in one collective."""
+        dtype = state.grad_weight.dtype
+        if not state.grad_count.ndim:
+            return mapped.psum_scalars(scalars, dtype, self.axes)
+        columns = [jnp.astype(x, dtype) + 0 * state.grad_weight for x in scalars]
+        return list(_sums.over_leading_axis(jnp.stack(columns, 1)))
+
+    def _agree(self, old: WindowState, new: WindowState, flush: ArrayLike) -> Verdict:
+        every = self.every
+        if callable(every):
+            every = check_every("every(step)", every(old.global_step))
+        dtype = new.grad_weight.dtype
+        surplus = new.grad_count.astype(dtype) - jnp.astype(every, dtype)
+        dropped = 1 - (new.grad_count - old.grad_count)
+        surplus, flushes, weight, dropped = self._total(
+            [surplus, flush, new.grad_weight, dropped], new
+        )
+        ready = (surplus >= 0) | (flushes > 0)
+        return Verdict(ready, ready & (weight > 0), weight, dropped.astype(jnp.int32))
+
+    def _divide(self, sums: ArrayTree, verdict: Verdict) -> ArrayTree:
+        """Finishes the dense sums of a closing window, which keep their types."""
+        weight = jnp.where(verdict.run, verdict.weight, 1)
+        return _sums.map_sums(
+            lambda x: (
+                x if _sums.is_total(x) else _sums.finish(x, weight, self.reduction)
+            ),
+            sums,
+        )
+
+    @jax.named_scope("jaccum.close_window")
+    def _close(
+        self,
+        state: WindowState,
+        total: ArrayTree,
+        verdict: Verdict,
+        params: PyTree,
+        leaves: Leaves,
+        valued: bool,
+        extra_args: dict[str, PyTree],
+    ) -> tuple[ArrayTree, dict[str, ArrayTree]]:
+        """Runs the inner optimizer on the replicas' joined and divided `total`.
+
+        Returns its updates, and the new `_CLOSED` fields.
+        """
+        total = _sums.map_sums(
+            lambda x: (
+                _sums.finish(x, verdict.weight, self.reduction, self.per_row)
+                if _sums.is_total(x)
+                else x
+            ),
+            total,
+        )
+        values = [state.value_sum, state.value_weight]
+        value = _sums.finish(*self._total(values, state), self.reduction)
+        updates, inner_state = self.inner.update(
+            _inner.gradient(total, leaves, state.inner_state),
+            *on_device((state.inner_state, params)),
+            **({**extra_args, "value": value} if valued else extra_args),
+        )
+        value_sum, value_weight = _sums.clear(values, verdict.run)
+        closed = state._replace(
+            global_step=state.global_step + 1,
+            inner_state=_inner.keep_types(inner_state, state.inner_state, leaves),
+            value_sum=value_sum,
+            value_weight=value_weight,
+            last_value=value,
+        )
+        return updates, _closed(closed)
+
+
+def check_state(state: PyTree) -> None:
+    if not is_window(state):
+        raise TypeError(
+            f"`state` is {checks.describe(state)}. Pass the `WindowState` from "
+            "this transformation's `init`, or from `jaccum.from_multi_steps`."
+        )
+
+
+def _closed(state: WindowState) -> dict[str, ArrayTree]:
+    return {name: getattr(state, name) for name in _CLOSED}
+
+
+def _fetch(state: WindowState) -> WindowState:
+    """Brings what every call needs out of host memory. The inner state can wait."""
+    fetched = on_device(state._replace(inner_state=None))
+    return fetched._replace(inner_state=state.inner_state)
+
+
+def _settle(state: WindowState, verdict: Verdict, like: WindowState) -> WindowState:
+    """Ends a call. A window of weight 0 holds nothing but its count."""
+    count, weight = _sums.clear((state.grad_count, state.grad_weight), verdict.ready)
+    state = state._replace(
+        grad_count=count,
+        grad_weight=weight,
+        updated=verdict.run,
+        dropped=state.dropped + verdict.dropped,
+    )
+    return store_like(vary_like(state, like), like)
+
+
+def _partition(
+    grads: ArrayTree, chosen: Callable[[Path, Leaf], bool]
+) -> tuple[ArrayTree, ArrayTree]:
+    """Returns the chosen leaves and the others, each with `None` in the gaps."""
+
+    def part(wanted: bool) -> ArrayTree:
+        return jax.tree.map_with_path(
+            lambda path, x: x if chosen(path, x) == wanted else None,
+            grads,
+            is_leaf=slices.is_sparse,
+        )
+
+    return part(True), part(False)
+
+
+def _require_buffers(sums: ArrayTree, grads: ArrayTree) -> None:
+    def check(path: Path, total: Total, grad: Leaf) -> None:
+        if slices.is_slices(grad) and not is_buffer(total):
+            raise ValueError(
+                f"{checks.leaf_name('grads', path)} is `IndexedSlices`, but its sum "
+                "is dense, so `lazy` would update every row. Give it a `max_rows` in "
+                "`accumulate`: the most distinct rows that one window can touch."
+            )
+
+    jax.tree.map_with_path(check, sums, grads, is_leaf=_sums.is_total)
