@@ -44,6 +44,12 @@ def align(sums: ArrayTree, grads: ArrayTree, *, weightless: bool = False) -> Arr
     for (path, grad), total in zip(leaves, subtrees, strict=True):
         if _is_nothing(grad):
             aligned += [None] * len(jax.tree.leaves(total, is_total))
+        elif total is None:
+            raise ValueError(
+                f"{leaf_name('grads', path)} is unexpected: it was None or frozen when "
+                "the state was made, and has no sum. Pass None for it, or take the "
+                "sums from a new `init`."
+            )
         elif not (is_total(total) or jax.tree_util.all_leaves([total])):
             _refuse_structure(sums, grads)
         elif _is_like(grad, total):

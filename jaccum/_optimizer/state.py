@@ -11,7 +11,7 @@ from jaccum._base import checks
 from jaccum._base.types import ArrayTree, PyTree
 from jaccum._core import accumulator
 from jaccum._core.accumulator import AccumulatorState
-from jaccum._core.rules import ReduceOp
+from jaccum._core.rules import Largest, ReduceOp
 
 
 class WindowState(NamedTuple):
@@ -43,7 +43,7 @@ class WindowState(NamedTuple):
     def accumulator(self) -> AccumulatorState:
         """The open window."""
         scalars = self.grad_count, self.global_step, self.grad_weight
-        return AccumulatorState(self.grad_sum, *map(_array, scalars))
+        return AccumulatorState(_unpack(self.grad_sum), *map(_array, scalars))
 
     @property
     def value(self) -> Array:
@@ -57,13 +57,41 @@ def _array(field: PyTree) -> Array:
     return array
 
 
+def _pack(sums: ArrayTree) -> ArrayTree:
+    """Puts each `Largest` round its NNX `Variable`, which can only store an array."""
+
+    def is_variable(x: PyTree) -> bool:
+        return hasattr(type(x), "get_metadata")
+
+    def pack(x: PyTree) -> PyTree:
+        if not is_variable(x) or not any(
+            map(_is_largest, jax.tree.leaves(x, _is_largest))
+        ):
+            return x
+        return Largest(jax.tree.map(lambda y: y.largest, x, is_leaf=_is_largest))
+
+    return jax.tree.map(pack, sums, is_leaf=is_variable)
+
+
+def _unpack(sums: ArrayTree) -> ArrayTree:
+    return jax.tree.map(
+        lambda x: jax.tree.map(Largest, x.largest) if _is_largest(x) else x,
+        sums,
+        is_leaf=_is_largest,
+    )
+
+
+def _is_largest(x: PyTree) -> bool:
+    return isinstance(x, Largest)
+
+
 def is_window(x: PyTree) -> bool:
     return isinstance(x, WindowState)
 
 
 def new_window(accumulator: AccumulatorState, inner_state: PyTree) -> WindowState:
     return WindowState(
-        *accumulator,
+        *accumulator._replace(sum=_pack(accumulator.sum)),
         inner_state,
         updated=jnp.zeros((), bool),
         dropped=jnp.zeros((), jnp.int32),

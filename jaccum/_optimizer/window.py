@@ -113,6 +113,8 @@ class Window:
             if checks.is_numeric(x) or slices.is_sparse(x)
         }
 
+        sums = state.accumulator.sum
+
         def like(path: Path, total: Total) -> Shaped:
             x = (
                 held[path]
@@ -126,7 +128,7 @@ class Window:
         def masked(name: str, mask: Mask) -> dict[Path, Shaped]:
             if mask is None:
                 return {}
-            tree = jax.tree.map_with_path(like, state.grad_sum, is_leaf=_inner.is_slot)
+            tree = jax.tree.map_with_path(like, sums, is_leaf=_inner.is_slot)
             flags = checks.mask(name, mask, tree)
             pairs = zip(jax.tree.leaves_with_path(tree), flags, strict=True)
             return dict(pair for pair, flag in pairs if flag)
@@ -135,7 +137,7 @@ class Window:
             masked("frozen", self.frozen),
             masked("keep_max", self.keep_max),
         )
-        for path, total in jax.tree.leaves_with_path(state.grad_sum, _inner.is_slot):
+        for path, total in jax.tree.leaves_with_path(sums, _inner.is_slot):
             if path in frozen or (total is None and path not in given):
                 continue
             if total is None or isinstance(total, Largest) != (path in largest):
@@ -157,12 +159,13 @@ class Window:
     ) -> tuple[Offer, ArrayTree]:
         """Checks a gradient, and parts it into what is summed and what is frozen."""
         check_state(state)
-        accumulator.check_state(state.accumulator)
+        opened = state.accumulator
+        accumulator.check_state(opened)
         frozen = None
         if self.frozen is not None:
             paths = self.leaves(state, params, grads).frozen
             frozen, grads = _partition(grads, lambda path, _: path in paths)
-        offered = accumulator.offer(state.accumulator, grads, local_step, weight)
+        offered = accumulator.offer(opened, grads, local_step, weight)
         per_replica = mapped.checked(mapped.bound_axes(self.axes))
         if not checks.is_host_zero(offered.weight):
             align.refuse_presummed(offered.grads, per_replica)
@@ -320,7 +323,9 @@ def _closed(state: WindowState) -> dict[str, ArrayTree]:
 
 def _fetch(state: WindowState) -> WindowState:
     """Brings what every call needs out of host memory. The inner state can wait."""
-    fetched = on_device(state._replace(inner_state=None))
+    fetched = on_device(
+        state._replace(grad_sum=state.accumulator.sum, inner_state=None)
+    )
     return fetched._replace(inner_state=state.inner_state)
 
 
@@ -333,6 +338,7 @@ def _settle(state: WindowState, verdict: Verdict, like: WindowState) -> WindowSt
         updated=verdict.run,
         dropped=state.dropped + verdict.dropped,
     )
+    state = jax.tree.structure(like).unflatten(jax.tree.leaves(state))
     return store_like(vary_like(state, like), like)
 
 
