@@ -42,7 +42,8 @@ class _Taker:
 
 @shield.shielded
 def _new_taker(num_required: int, timeout: float | None) -> _Taker:
-    num_required = int(checks.count("num_required", jax.device_get(num_required)))
+    num_required = jax.device_get(num_required)
+    checks.count("num_required", num_required)
     if timeout is not None:
         checks.scalar("timeout", timeout, "seconds", jnp.integer, jnp.floating)
         if not timeout >= 0:
@@ -51,7 +52,7 @@ def _new_taker(num_required: int, timeout: float | None) -> _Taker:
                 "None to wait without a limit."
             )
         timeout = min(float(timeout), threading.TIMEOUT_MAX)
-    return _Taker(num_required, timeout)
+    return _Taker(int(num_required), timeout)
 
 
 class ConditionalAccumulator:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,7 @@ class IndexedSlices:
 
     def tree_flatten_with_keys(
         self,
-    ) -> tuple[list[tuple[GetAttrKey, Leaf]], tuple[int, ...]]:
+    ) -> tuple[list[tuple[Hashable, Leaf]], tuple[int, ...]]:
         fields = [(GetAttrKey(k), getattr(self, k)) for k in ("values", "indices")]
         return fields, self.dense_shape
 

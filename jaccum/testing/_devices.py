@@ -3,13 +3,17 @@
 import os
 import re
 import unittest
+from typing import Any, TypeAlias
 
 import jax
 
 from jaccum._base import checks
 
+Device: TypeAlias = Any
+"""A `jax.Device`, which type checkers do not take for a class."""
 
-def available(platform: str | None) -> list[jax.Device]:
+
+def available(platform: str | None) -> list[Device]:
     try:
         return list(jax.local_devices(backend=platform))
     except RuntimeError:  # JAX has no back end for this platform.
@@ -18,7 +22,7 @@ def available(platform: str | None) -> list[jax.Device]:
 
 def require(
     user: str, platform: str | None, positions: tuple[int, ...] | None
-) -> list[jax.Device]:
+) -> list[Device]:
     """The devices at `positions`, or all of them. Skips the test if they are absent."""
     devices = available(platform)
     needed = 1 if positions is None else max(positions) + 1

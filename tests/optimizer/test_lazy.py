@@ -161,6 +161,21 @@ def test_an_nnx_optimizer_takes_sparse_gradients():
     assert_close(trained(jaccum.lazy(ADAGRAD), True), trained(ADAGRAD, None))
 
 
+def test_an_nnx_model_takes_a_sparse_window():
+    model = nnx.Embed(30, 2, rngs=nnx.Rngs(0))
+    grads, table = [grad["users"] for grad in GRADS], model.embedding[...]
+    tx = jaccum.accumulate(jaccum.lazy(ADAGRAD), 2, max_rows=6)
+    state = tx.init(nnx.state(model))
+    for grad in grads:
+        params = nnx.state(model)
+        updates, state = tx.update(
+            jax.tree.map(lambda _, g=grad: g, params), state, params
+        )
+        nnx.update(model, jaccum.apply_updates(params, updates))
+    mean = sum(jaccum.densify(grads)) / 2
+    assert_close(model.embedding[...], train(ADAGRAD, [mean], table))
+
+
 def sparse_step():
     tx = jaccum.lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)))
     table = jnp.ones((9, 2), jnp.bfloat16)
