@@ -51,7 +51,7 @@ def _positional_names(fun: Fun) -> list[str]:
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _find(
+def find(
     fun: Fun, option: str, entry: Argument, given: dict[Argument, PyTree]
 ) -> Argument:
     """The position or the keyword under which the call has passed `entry`."""
@@ -67,7 +67,7 @@ def _find(
     return other
 
 
-def _label(argument: Argument) -> str:
+def label(argument: Argument) -> str:
     return argument if isinstance(argument, str) else f"args[{argument}]"
 
 
@@ -77,7 +77,7 @@ def carry_numbers(
     """Makes arrays of the numbers in the state, so that they are not compiled in."""
     given = dict(enumerate(args)) | kwargs
     if settings.state_argnum is not None:
-        at = _find(settings.fun, "state_argnum", settings.state_argnum, given)
+        at = find(settings.fun, "state_argnum", settings.state_argnum, given)
         given[at] = jit.numbers_to_arrays(given[at])
     return [given[i] for i in range(len(args))], {k: given[k] for k in kwargs}
 
@@ -101,7 +101,7 @@ class Call:
         args, kwargs = carry_numbers(settings, args, kwargs)
         given = dict(enumerate(args)) | kwargs
         roles = self._roles(given)
-        self._first = _find(settings.fun, "fun", 0, given) if settings.has_loss else 0
+        self._first = find(settings.fun, "fun", 0, given) if settings.has_loss else 0
         self.params = given.get(self._first)
         self.state = next((given[k] for k in roles if roles[k] == "state"), None)
         self.inputs = Inputs([], [], [], [], {})
@@ -126,7 +126,7 @@ class Call:
             ("state", "state_argnum", state),
         ]:
             for entry in entries:
-                if (found := _find(s.fun, option, entry, given)) in roles:
+                if (found := find(s.fun, option, entry, given)) in roles:
                     raise ValueError(
                         f"`{option}` names argument {entry!r}, which has another part "
                         "already. The parameters, the batch, the keys and the state "
@@ -141,10 +141,10 @@ class Call:
         found = {}
         for (k, tree), entry in zip(batch.items(), entries, strict=True):
             axes = checks.broadcast_prefix(
-                "batch_axes", entry, _label(k), tree, is_sparse
+                "batch_axes", entry, label(k), tree, is_sparse
             )
             leaves, found[k] = jax.tree.leaves(tree, is_sparse), []
-            names = checks.leaf_names(_label(k), tree, is_sparse)
+            names = checks.leaf_names(label(k), tree, is_sparse)
             for name, leaf, axis in zip(names, leaves, axes, strict=True):
                 if is_sparse(leaf) and axis is not None:
                     raise TypeError(
@@ -159,7 +159,7 @@ class Call:
     ) -> tuple[PyTree, list[_Place]]:
         leaves, structure = jax.tree.flatten(tree)
         places = []
-        for i, name in enumerate(checks.leaf_names(_label(argument), tree)):
+        for i, name in enumerate(checks.leaf_names(label(argument), tree)):
             leaf, field = leaves[i], role
             if axes is not None and axes[i] is None:
                 field = "shared"
@@ -231,7 +231,7 @@ class Call:
         kwargs = {k: x for k, x in given.items() if isinstance(k, str)}
         result = self.settings.fun(*args, **kwargs)
         return result, [
-            (checks.leaf_name(_label(self._first), path), before[path], x)
+            (checks.leaf_name(label(self._first), path), before[path], x)
             for path, x in jax.tree.leaves_with_path(given.get(self._first))
             if checks.is_array(before.get(path)) and checks.is_array(x)
             if x is not before[path]

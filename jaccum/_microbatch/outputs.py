@@ -87,7 +87,7 @@ def read(call: Call, returned: PyTree, rows: int) -> Result:
             "result", returned, "out_reduction", settings.aux_reduction, like, rows
         )
         return Result(None, aux, [])
-    loss, state, aux = _unpack(call, returned)
+    loss, state, aux = unpack(call, returned)
     checked = mapped.checked(settings.axes)
 
     def of_term(term: Leaf) -> Output:
@@ -109,7 +109,7 @@ def read(call: Call, returned: PyTree, rows: int) -> Result:
     return Result(loss, aux, _state_arrays(call.state, state))
 
 
-def _unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+def unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
     has_aux, state_argnum = call.settings.has_aux, call.settings.state_argnum
     fields = ["loss"] + ["state"] * (state_argnum is not None) + ["aux"] * has_aux
     if len(fields) == 1:
