@@ -27,9 +27,10 @@ def fold_in(key: Array, number: Array) -> Array:
         return jax.random.key_data(fold_in(jax.random.wrap_key_data(key), number))
 
     def derive(key: Array) -> Array:
-        if "unsafe_rbg" in str(jax.random.key_impl(key)):
-            # Its folds commute, ours with each other and with the caller's.
-            (key,) = jax.random.split(key, 1)
-        return jax.random.fold_in(key, number)
+        if "unsafe_rbg" not in str(jax.random.key_impl(key)):
+            return jax.random.fold_in(key, number)
+        # Its folds commute: ours with the caller's before it, and with `fun`'s after.
+        (key,) = jax.random.split(key, 1)
+        return jax.random.split(jax.random.fold_in(key, number), 1)[0]
 
     return jax.vmap(derive)(key.reshape(-1)).reshape(key.shape)
