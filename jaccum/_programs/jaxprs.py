@@ -191,16 +191,23 @@ def axes_traversed(eqn: Equation) -> tuple[int, ...]:
 def source(program: Program, output: int) -> int | None:
     """The position of the input that an output is a mere copy of, if there is one."""
     atom = program.outputs[output]
+    order = straight = list(range(atom.aval.ndim))
     for eqn in reversed(program.equations):
         if is_literal(atom) or atom not in eqn.outvars:
+            continue
+        if name(eqn) == "transpose":  # A scan over another axis moves it, and back.
+            atom, order = eqn.invars[0], [eqn.params["permutation"][i] for i in order]
             continue
         position, scan = eqn.outvars.index(atom), as_scan(eqn)
         if not (scan or is_call(eqn) or remat_options(eqn)):
             return None
         if (origin := source(body(eqn), position)) is None:
             return None
+        if eqn.invars[origin].aval.shape != atom.aval.shape:
+            return None
         atom = eqn.invars[origin]
-    return None if atom not in program.inputs else program.inputs.index(atom)
+    is_copy = order == straight and atom in program.inputs
+    return program.inputs.index(atom) if is_copy else None
 
 
 def walk(program: Program) -> Iterator[Equation]:
