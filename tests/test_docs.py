@@ -41,7 +41,7 @@ def test_the_readmes_example_is_one_big_batch():
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: jaccum\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted([*jaccum.__all__, "testing"])
+    assert sorted(listed) == sorted([*jaccum.__all__, "nnx", "testing"])
 
 
 @pytest.mark.parametrize(

@@ -352,6 +352,9 @@ TRANSFORMS = {
     "scan": _scan,
     "carry": _scan_as_carry,
     "vmap": _vmap,
+    "loop": lambda model, x: nnx.while_loop(
+        lambda c: c[1] == 0, lambda c: (c[0], c[0](x).sum()), (model, 0.0)
+    )[0](x),
     "cond": lambda model, x: nnx.cond(
         x.sum() > 0, lambda m, x: m(x), lambda m, x: m(-x), model, x
     ),
@@ -392,7 +395,7 @@ def test_the_plain_function_warns_of_a_model_that_changes_itself(layer, name):
 
 def test_what_is_sown_has_to_be_taken_out_again():
     def fun(model, batch, pop):
-        model.last.sow(nnx.Intermediate, "seen", batch["x"])
+        model.last.seen = nnx.Intermediate(batch["x"])
         return loss(model, batch), nnx.pop(model, nnx.Intermediate) if pop else None
 
     grad_fn = jaccum.nnx.value_and_grad(
