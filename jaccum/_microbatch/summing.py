@@ -1,6 +1,7 @@
 """The fold that sums one replica's gradients, beside its loss, metrics and state."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -167,7 +168,8 @@ class Summing:
             source=sources or (lambda index: index),
         )
         if sources is not None:  # With every microbatch empty, none could stand in.
-            grads = row_rules.scale(grads, jnp.any(~empty))
+            clear = functools.partial(row_rules.scale, factor=jnp.any(~empty))
+            grads = lax.cond(jnp.any(~empty), lambda x: x, clear, grads)
         return Sums(
             grads, running, state, divisor if wholes is None else wholes[0].weight
         )

@@ -82,14 +82,16 @@ class _Adder:
         return [None if i in routes else jaxprs.read(env, x) for i, x in outputs]
 
     def add(self, route: Route, x: Leaf) -> None:
-        if x is None or x is _NOTHING:
-            return
+        if x is not None and x is not _NOTHING:
+            route, (x,) = _own_index(route, [x])
+            self._write(route, x)
+
+    def _write(self, route: Route, x: Array) -> None:
         total, x = self.sums[route.key], route.arrange(x)
         if not route.starts:
             self.sums[route.key] = _SUM.add(total, x, self.weight)
             return
-        starts, x = _own_index(dict(route.starts), x)
-        starts = [jnp.astype(starts.get(a, 0), jnp.int32) for a in range(total.ndim)]
+        starts = [jnp.int32(route.starts.get(axis, 0)) for axis in range(total.ndim)]
         part = lax.dynamic_slice(total, starts, x.shape, allow_negative_indices=False)
         self.sums[route.key] = lax.dynamic_update_slice(
             total, _SUM.add(part, x, self.weight), starts, allow_negative_indices=False
@@ -113,7 +115,9 @@ class _Adder:
                 return self._scan(eqn, scan, inputs, routes, found)
             if (route := routes.get(0)) and not self.reduced:
                 if product := primitives.as_product(eqn):
-                    return [self._product(product, eqn, route, *inputs)]
+                    route, operands = _own_index(route, inputs)
+                    self._write(route, self._product(product, eqn, route, *operands))
+                    return [None]
                 if self._scatter(eqn, route, inputs, found):
                     return [None]
             if route and primitives.is_update(eqn) and found.is_zero(eqn.invars[0]):
@@ -232,12 +236,13 @@ def _barrier(xs: list[Leaf]) -> list[Leaf]:
     return [fenced.get(i, x) for i, x in enumerate(xs)]
 
 
-def _own_index(starts: dict[int, Leaf], x: Array) -> tuple[dict[int, Leaf], Array]:
-    """Keeps XLA from sharing an index, which parts a row's slice from its update.
+def _own_index(route: Route, xs: list[Array]) -> tuple[Route, list[Array]]:
+    """Ties a row's index to what is added there, so that XLA cannot share it.
 
-    With this the row is sliced, added to and written back by one kernel.
+    Only then is the row sliced, added to and written back by one kernel.
     """
-    traced = {a: i for a, i in starts.items() if isinstance(i, jax.Array)}
+    traced = {a: i for a, i in route.starts.items() if isinstance(i, jax.Array)}
     if traced:
-        traced, x = lax.optimization_barrier((traced, x))
-    return starts | traced, x
+        traced, first = lax.optimization_barrier((traced, xs[0]))
+        xs = [first, *xs[1:]]
+    return dataclasses.replace(route, starts={**route.starts, **traced}), xs
