@@ -48,10 +48,15 @@ def explicit_sharding(x: Shaped) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
+def partitions(spec: PartitionSpec) -> tuple[Axis, ...]:
+    """The entries of `spec`. JAX will not iterate over one that is also unreduced."""
+    return tuple(spec.update(unreduced=set(), reduced=set()))
+
+
 def sharded_over(x: Shaped) -> list[Axes]:
     """The Explicit mesh axes that shard each of `x`'s axes."""
     return [
-        mapped.as_axes(names) for names in mapped.type_of(x).sharding.spec.partitions
+        mapped.as_axes(names) for names in partitions(mapped.type_of(x).sharding.spec)
     ]
 
 
@@ -120,7 +125,7 @@ def replicate(x: Array, axis: int | None = None) -> Array:
     sharding = explicit_sharding(x)
     if sharding is None:
         return x
-    named = enumerate(sharding.spec.partitions)
+    named = enumerate(partitions(sharding.spec))
     spec = [None if axis in (None, i) else names for i, names in named]
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*spec)))
 
@@ -130,7 +135,7 @@ def regroup(x: Array, axis: int, count: int, sizes: tuple[int, ...]) -> Array:
     shape = (*x.shape[:axis], *sizes, *x.shape[axis + count :])
     sharding = explicit_sharding(x)
     if sharding is not None:
-        spec = tuple(sharding.spec.partitions)
+        spec = partitions(sharding.spec)
         padding = (None,) * (len(sizes) - 1)
         spec = (*spec[: axis + 1], *padding, *spec[axis + count :])
         sharding = sharding.update(spec=PartitionSpec(*spec))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaccum._base import mapped
+from jaccum._base import arrays, mapped
 from jaccum._base.types import ArrayTree, Axes, Fun, PyTree, Shaped
 from jaccum._core import rules
 from jaccum._microbatch import batch, keys, views
@@ -158,7 +158,7 @@ def _map_over(axes: Axes, fun: Fun, model: Model, own: ArrayTree) -> ArrayTree:
 def _spec(without: Axes, over: Axes, x: Shaped, axis: int = -1) -> PartitionSpec:
     """`x`'s Explicit sharding `without` some axes, and with `over` first on `axis`."""
     spec = localize.without(jax.typeof(x).sharding.spec, without)
-    names = list(spec.partitions)
+    names = list(arrays.partitions(spec))
     if over and axis >= 0:
         names[axis] = over + mapped.as_axes(names[axis])
     return spec.update(partitions=names)

@@ -30,7 +30,9 @@ class Place:
 
     @property
     def sharded(self) -> frozenset[int]:
-        return frozenset(i for i, names in enumerate(self.spec.partitions) if names)
+        return frozenset(
+            i for i, names in enumerate(arrays.partitions(self.spec)) if names
+        )
 
     def spans(self, axes: Axes) -> bool:
         """Whether the gradient is anything but the same on all replicas over `axes`."""
@@ -88,7 +90,7 @@ def of(name: str, param: Array, given: Leaf, call: Call) -> Place:
 def _check(
     name: str, param: Array, spec: PartitionSpec, sizes: dict[Leaf, int]
 ) -> None:
-    names = [mapped.as_axes(x) for x in spec.partitions]
+    names = [mapped.as_axes(x) for x in arrays.partitions(spec)]
     if unknown := [a for a in itertools.chain(*names) if a not in sizes]:
         problem = f"the current mesh has the axes {tuple(sizes)}, and no {unknown[0]!r}"
     elif len(names) > param.ndim or any(
@@ -115,7 +117,7 @@ def _cut(names: Leaf, axes: Axes) -> tuple[Axes, Axes]:
 def scatter(x: Array, spec: PartitionSpec, axes: Axes) -> Array:
     """Sums `x` over the bound `axes`, and keeps this replica's part under `spec`."""
     left = axes
-    for dimension, names in enumerate(spec.partitions):
+    for dimension, names in enumerate(arrays.partitions(spec)):
         if over := _cut(names, axes)[1]:
             x = lax.psum_scatter(x, over, scatter_dimension=dimension, tiled=True)
             left = tuple(a for a in left if a not in over)
@@ -129,7 +131,7 @@ def gather(stack: Array, place: Place, axes: Axes) -> Array:
     if spec.unreduced:
         return lax.reduce_sum(stack, (0,), out_sharding=place.sharding)
     # Only a fully manual map gives a true reduce-scatter, and keeps the other axes.
-    cuts = [_cut(names, axes) for names in spec.partitions]
+    cuts = [_cut(names, axes) for names in arrays.partitions(spec)]
     before = PartitionSpec(axes, *(a or None for a, _ in cuts))
     after = PartitionSpec(*(a + b or None for a, b in cuts))
     with jax.sharding.use_abstract_mesh(mesh):

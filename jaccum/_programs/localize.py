@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jaccum._base import mapped
+from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes, Leaf
 from jaccum._programs import jaxprs
 from jaccum._programs.jaxprs import Equation, Jaxpr, Program, Variable
@@ -24,7 +24,7 @@ def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
         return tuple(a for a in mapped.as_axes(names) if a not in axes) or None
 
     return PartitionSpec(
-        *map(keep, spec.partitions),
+        *map(keep, arrays.partitions(spec)),
         unreduced=spec.unreduced - {*axes},
         reduced=spec.reduced - {*axes},
     )
