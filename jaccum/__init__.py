@@ -19,6 +19,7 @@ from jaccum._optimizer.replicas import merge_replicas, split_replicas
 from jaccum._optimizer.state import WindowState, from_multi_steps, has_updated
 from jaccum._rows.slices import IndexedSlices, densify
 from jaccum._step.fit import fit_microbatch_size
+from jaccum._step.train import train_step
 
 __all__ = [
     "AccumulatorClosedError",
@@ -46,6 +47,7 @@ __all__ = [
     "set_global_step",
     "split_replicas",
     "take",
+    "train_step",
     "value_and_grad",
 ]
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Hashable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,23 @@ def is_tracing(leaves: list[Leaf]) -> bool:
     return any(isinstance(x, Tracer) for x in (probe, *leaves))
 
 
+class _Stage:
+    """A lowered or compiled program, whose callers still pass the untraced leaves."""
+
+    def __init__(self, stage: PyTree, prepare: Fun) -> None:
+        self._stage, self._prepare = stage, prepare
+
+    def __getattr__(self, name: str) -> PyTree:
+        return getattr(self._stage, name)
+
+    def compile(self, *args: PyTree, **kwargs: PyTree) -> "_Stage":
+        return _Stage(self._stage.compile(*args, **kwargs), self._prepare)
+
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        args, kwargs = self._prepare((args, kwargs))
+        return reveal(self._stage(*args, **kwargs))
+
+
 class Jitted:
     """Compiles `fun` once for each set of untraced leaves.
 
@@ -104,8 +122,11 @@ class Jitted:
         return reveal(compiled(*args, **kwargs))
 
     def lower(self, *args: PyTree, **kwargs: PyTree) -> jax.stages.Lowered:
-        compiled, (args, kwargs) = self._choose((args, kwargs))
-        return compiled.lower(*args, **kwargs)
+        compiled, given = self._choose((args, kwargs))
+        lowered = compiled.lower(*given[0], **given[1])
+        if all(map(self._is_traced, jax.tree.leaves((args, kwargs)))):
+            return lowered
+        return cast(jax.stages.Lowered, _Stage(lowered, lambda x: self._choose(x)[1]))
 
     def _compile(self, restore: Fun) -> jax.stages.Wrapped:
         fun = self._fun

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaccum._base import checks, mapped
-from jaccum._base.arrays import on_device, store_like, vary_like
+from jaccum._base.arrays import cast_like, on_device, store_like, vary_like
 from jaccum._base.types import (
     ArrayTree,
     Axes,
@@ -30,7 +30,7 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._optimizer import gate
 from jaccum._optimizer import inner as _inner
 from jaccum._optimizer.inner import Leaves
-from jaccum._optimizer.lazy import holds_lazy
+from jaccum._optimizer.lazy import apply_updates, holds_lazy
 from jaccum._optimizer.state import WindowState, is_window, new_window
 from jaccum._rows import merging, slices
 from jaccum._rows.buffer import is_buffer
@@ -210,7 +210,7 @@ class Window:
         flush: Array,
     ) -> tuple[ArrayTree, WindowState]:
         """optax's `update`: returns the updates, which are zeros on an idle call."""
-        old, offered = _fetch(state), on_device(offered)
+        old, offered = fetch(state), on_device(offered)
         leaves = self.leaves(old, params, offered.grads, frozen)
         offered = self.screen(old, offered, params)
         # The gate chooses when to add dense gradients. Rows are added in place, now.
@@ -237,13 +237,51 @@ class Window:
         trained = _inner.trained(params, state.inner_state)
         return _inner.spare(updates, trained, leaves, _sums.nothing_like), new
 
+    def apply(
+        self,
+        old: WindowState,
+        new: WindowState,
+        params: PyTree,
+        leaves: Leaves,
+        join: gate.Change,
+        flush: ArrayLike,
+    ) -> tuple[PyTree, WindowState]:
+        """Ends a call that has added to `old`, and updates `params` if it closes.
+
+        An idle call neither reads nor writes them.
+
+        Args:
+            old: The state that the call began with.
+            new: That state after `fetch` and `add`.
+            params: The parameters.
+            leaves: What is known of the gradient.
+            join: Makes one sum of all replicas' sums.
+            flush: Whether to close the window, however full it is.
+        """
+        verdict = self._agree(fetch(old), new, flush)
+        trained = _inner.trained(params, new.inner_state)
+        moving = _inner.spare(params, trained, leaves, lambda _: None)
+
+        def close() -> ArrayTree:
+            total = self._divide(join(new.grad_sum), verdict)
+            updates, kept = self._close(new, total, verdict, params, leaves, True, {})
+            updates = _inner.spare(updates, trained, leaves, lambda _: None)
+            moved = apply_updates(on_device(moving), updates)
+            # Fresh zeros would be copied into place, where a select is not.
+            sums = _sums.clear(new.grad_sum, verdict.run)
+            return cast_like(moved, moving), sums, kept
+
+        kept = moving, new.grad_sum, _closed(new)
+        moved, sums, kept = gate.replace(verdict.run, close, kept)
+        return moved, _settle(new._replace(grad_sum=sums, **kept), verdict, old)
+
     def _total(self, scalars: list[ArrayLike], state: WindowState) -> list[Array]:
         """Sums scalars over the replicas, in one collective."""
-        dtype = state.grad_weight.dtype
-        if not state.grad_count.ndim:
-            return mapped.psum_scalars(scalars, dtype, self.axes)
-        columns = [jnp.astype(x, dtype) + 0 * state.grad_weight for x in scalars]
-        return list(_sums.over_leading_axis(jnp.stack(columns, 1)))
+        like, bound = state.grad_weight, tuple(filter(mapped.is_bound, self.axes))
+        if like.ndim:
+            rows = [jnp.astype(x, like.dtype) + jnp.zeros_like(like) for x in scalars]
+            scalars = list(_sums.over_leading_axis(jnp.stack(rows, 1)))
+        return mapped.psum_scalars(scalars, like.dtype, bound)
 
     def _agree(self, old: WindowState, new: WindowState, flush: ArrayLike) -> Verdict:
         every = self.every
@@ -321,7 +359,7 @@ def _closed(state: WindowState) -> dict[str, ArrayTree]:
     return {name: getattr(state, name) for name in _CLOSED}
 
 
-def _fetch(state: WindowState) -> WindowState:
+def fetch(state: WindowState) -> WindowState:
     """Brings what every call needs out of host memory. The inner state can wait."""
     fetched = on_device(
         state._replace(grad_sum=state.accumulator.sum, inner_state=None)
