@@ -8,40 +8,31 @@ Run it again with the same `--checkpoint` to resume.
 import argparse
 import contextlib
 import functools
-import json
 import pathlib
 from pydoc_data.topics import topics
 
 import gpt2
-import huggingface_hub
 import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-import safetensors.numpy
-import tokenizers
+import pretrained
 from tqdm import trange
 
 import jaccum
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-
 
 def load_model(name):
     """Returns the weights, config and tokenizer in a folder or on huggingface.co."""
-    if (folder := pathlib.Path(name)).is_dir():
-        paths = [folder / file for file in FILES]
-    else:
-        paths = [huggingface_hub.hf_hub_download(name, file) for file in FILES]
+    arrays, config, tokenizer = pretrained.load(name)
     # Published files also hold causal masks, and may repeat the tied output layer.
     extras = (".attn.bias", ".attn.masked_bias", "lm_head.weight")
     weights = {
         key.removeprefix("transformer."): jax.numpy.array(array, "float32")
-        for key, array in safetensors.numpy.load_file(paths[1]).items()
+        for key, array in arrays.items()
         if not key.endswith(extras)
     }
-    config = json.loads(pathlib.Path(paths[0]).read_text())
-    return weights, config, tokenizers.Tokenizer.from_file(str(paths[2])).compile()
+    return weights, config, tokenizer
 
 
 def tokenize(text, tokenizer, length):
@@ -94,7 +85,7 @@ def main(argv=None):
         text = args.text and args.text.read_text("utf-8-sig")
         weights, config, tokenizer = load_model(args.model)
     except (OSError, ValueError) as error:
-        parser.error(f"{error}\n--text is a UTF-8 file, and --model holds {FILES}.")
+        parser.error(f"{error}\n--text is UTF-8; --model holds {pretrained.FILES}.")
     if args.length > config["n_positions"]:
         parser.error(f"--length can be at most {config['n_positions']} for this model")
     tokens, mask = tokenize(text, tokenizer, args.length)
@@ -103,22 +94,12 @@ def main(argv=None):
     held_out = min(args.batch_size, max(1, len(tokens) // 10))
 
     loss = functools.partial(loss_fn, num_heads=config["n_head"])
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=args.microbatch_size)
-    tx = make_optimizer(args.learning_rate)
+    tx, size = make_optimizer(args.learning_rate), args.microbatch_size
+    train_step = jaccum.train_step(loss, tx, microbatch_size=size, donate=True)
+    evaluate = jaccum.microbatch(loss, microbatch_size=size)
+    test = tokens[:held_out], mask[:held_out]
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def train_step(run, batch):
-        loss, grads = grad_fn(run["weights"], batch)
-        updates, state = tx.update(grads, run["optimizer"], run["weights"])
-        weights = optax.apply_updates(run["weights"], updates)
-        return {"weights": weights, "optimizer": state}, loss
-
-    @jax.jit
-    def evaluate(weights):
-        # The compiler drops the unused gradient, which leaves a microbatched loss.
-        return grad_fn(weights, (tokens[:held_out], mask[:held_out]))[0]
-
-    run, first = {"weights": weights, "optimizer": tx.init(weights)}, 0
+    run, first = {"weights": weights, "optimizer": train_step.init(weights)}, 0
     with contextlib.ExitStack() as stack:
         if args.checkpoint:
             options = ocp.CheckpointManagerOptions(max_to_keep=1)
@@ -127,21 +108,24 @@ def main(argv=None):
             if first := manager.latest_step() or 0:
                 run = manager.restore(first, args=ocp.args.StandardRestore(run))
                 print(f"Resuming from step {first}.")
-        before = float(evaluate(run["weights"]))
+        weights, state = run["weights"], run["optimizer"]
+        before = float(evaluate(weights, test))
         bar = trange(first, args.steps, initial=first, total=args.steps)
         for step in bar:
             # The rows follow from the step alone, so a resumed run sees the same ones.
             rows = step * args.batch_size + np.arange(args.batch_size)
             rows = held_out + rows % (len(tokens) - held_out)
-            run, value = train_step(run, (tokens[rows], mask[rows]))
+            batch = tokens[rows], mask[rows]
+            weights, state, value = train_step(weights, state, batch)
             bar.set_postfix(loss=float(value), tokens=int(value.weight))
             done = step + 1
             if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
+                run = {"weights": weights, "optimizer": state}
                 manager.save(done, args=ocp.args.StandardSave(run))
                 manager.wait_until_finished()  # The next step donates these arrays.
-    after = float(evaluate(run["weights"]))
+    after = float(evaluate(weights, test))
     print(f"Held-out loss: {before:.3f} before, {after:.3f} after.")
-    return run["weights"], before, after
+    return weights, before, after
 
 
 if __name__ == "__main__":

@@ -31,28 +31,23 @@ def predict(params, images):
     return jnp.tanh(images @ w1 + b1) @ w2 + b2
 
 
-def loss_fn(params, images, labels):
+def loss_fn(params, batch):
+    images, labels = batch
     logits = predict(params, images)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def train(name, tx, sizes, images, labels):
     """Feeds every big batch to `tx` in pieces of the given sizes."""
-
-    @jax.jit
-    def step(params, state, images, labels):
-        grads = jax.grad(loss_fn)(params, images, labels)
-        # `weight` is all that jaccum adds to this step. The others ignore it.
-        updates, state = tx.update(grads, state, params, weight=len(labels))
-        return optax.apply_updates(params, updates), state
-
+    # Over `accumulate`, the step weighs each piece's gradient by its number of rows.
+    step = jaccum.train_step(loss_fn, tx)
     params, rng = init_params(), np.random.default_rng(0)
-    state = tx.init(params)
+    state = step.init(params)
     edges = list(itertools.accumulate(sizes))[:-1]
     for _ in tqdm(range(EPOCHS), desc=f"{name:>17}", unit="epoch"):
         for batch in rng.permutation(TRAIN).reshape(-1, BATCH):
             for rows in np.split(batch, edges):
-                params, state = step(params, state, images[rows], labels[rows])
+                params, state, _ = step(params, state, (images[rows], labels[rows]))
     return params
 
 

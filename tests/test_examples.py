@@ -2,13 +2,27 @@
 
 import json
 
+import bert
+import encoder
 import finetune
 import gpt2
 import numpy as np
+import pairs
+import pytest
 import quickstart
 import safetensors.numpy
 
 from tests import support
+
+
+def save_model(folder, arrays, text, **config):
+    """Writes a model as it is published, with one token for each character."""
+    vocabulary = {char: i for i, char in enumerate(sorted(set(text)))}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
+    tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    safetensors.numpy.save_file(arrays, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def test_the_quickstart_learns_and_matches_big_batches():
@@ -21,14 +35,9 @@ def test_the_quickstart_learns_and_matches_big_batches():
 def test_fine_tuning_learns_and_resumes_exactly(tmp_path):
     text = "\n\n".join("the quick brown fox "[: 3 + i % 17] + str(i) for i in range(40))
     (tmp_path / "text.txt").write_text(text)
-    vocabulary = {char: i for i, char in enumerate(sorted(set(text)))}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": []}
-    tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     weights = gpt2.random_weights(vocabulary=256, width=16, layers=1, positions=16)
     saved = {f"transformer.{name}": np.asarray(x) for name, x in weights.items()}
-    safetensors.numpy.save_file(saved, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"n_head": 2, "n_positions": 16}))
+    save_model(tmp_path, saved, text, n_head=2, n_positions=16)
 
     def run(*options):
         paths = ["--model", str(tmp_path), "--text", str(tmp_path / "text.txt")]
@@ -39,3 +48,54 @@ def test_fine_tuning_learns_and_resumes_exactly(tmp_path):
     resumed, restored, _ = run("--steps=8", f"--checkpoint={tmp_path / 'run'}")
     assert after < halfway == restored < before
     support.assert_same(resumed, unbroken)
+
+
+@pytest.fixture
+def encoder_options(tmp_path):
+    """A random BERT, and words to match with their capitals, which share no token."""
+    rng = np.random.default_rng(0)
+    words = ["".join(rng.choice(list("abcdefghijkl"), 3 + i % 6)) for i in range(300)]
+    text = "\n".join(f"{word}\t{word.upper()}" for word in words)
+    (tmp_path / "pairs.tsv").write_text(text)
+    weights = bert.random_weights(vocabulary=32, width=16, layers=2, positions=8)
+    config = {"num_attention_heads": 2, "max_position_embeddings": 8}
+    save_model(tmp_path, bert.to_published(weights), text, model_type="bert", **config)
+    paths = [f"--model={tmp_path}", f"--pairs={tmp_path / 'pairs.tsv'}"]
+    return [*paths, "--length=8", "--batch-size=64", "--held-out=32"]
+
+
+def test_the_encoder_learns_within_a_budget_that_the_batch_exceeds(
+    encoder_options, tmp_path
+):
+    budget = 1 / 1024
+    options = [f"--memory={budget}", "--steps=40", "--learning-rate=0.003"]
+    run = encoder.main([*encoder_options, *options, f"--output={tmp_path / 'tuned'}"])
+
+    assert run["split"] <= budget < run["unsplit"]
+    assert run["before"] < 0.3
+    assert run["after"] > 0.8
+    saved = safetensors.numpy.load_file(tmp_path / "tuned/model.safetensors")
+    support.assert_same(bert.from_published(saved), run["weights"])
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--batch-size=300", "distinct pairs: lower --held-out"),
+        ("--length=9", "at most 8"),
+        ("--pairs={}/config.json", "Line 1 of"),
+        ("--output={}", "exists already"),
+    ],
+)
+def test_the_encoder_explains_bad_options(
+    encoder_options, option, message, tmp_path, capsys
+):
+    with pytest.raises(SystemExit):
+        encoder.main([*encoder_options, option.format(tmp_path)])
+    assert message in capsys.readouterr().err
+
+
+def test_the_default_pairs_match_descriptions_with_names():
+    found = pairs.from_standard_library()
+    query = next(query for query, name in found if name == "bisect.insort_left")
+    assert query.startswith("Insert item x in list a")
