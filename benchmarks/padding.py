@@ -15,6 +15,16 @@ def loss(weights, batch):
     return jaccum.reduce_loss(transformer.token_losses(weights, tokens), mask)
 
 
+def grad_fn(skip_empty):
+    fun = jaccum.value_and_grad(loss, microbatch_size=SIZE, skip_empty=skip_empty)
+
+    def run(weights, batch):
+        total, grads = fun(weights, batch)
+        return total.value, grads
+
+    return run
+
+
 def rows():
     weights, tokens = transformer.weights(), transformer.tokens(ROWS)
 
@@ -22,11 +32,10 @@ def rows():
         mask = jnp.zeros((ROWS, transformer.LENGTH))
         return tokens, mask.at[:real].set(1)
 
-    grad_fns = [
-        jaccum.value_and_grad(loss, microbatch_size=SIZE, skip_empty=skip)
-        for skip in (True, False)
+    steps = [
+        step_of(grad_fn(skip_empty), weights, batch(ROWS))
+        for skip_empty in (True, False)
     ]
-    steps = [step_of(grad_fn, weights, batch(ROWS)) for grad_fn in grad_fns]
     for name, real in [("Half", ROWS // 2), ("None", ROWS)]:
         for step in steps:
             step.args = weights, batch(real)

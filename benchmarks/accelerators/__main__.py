@@ -20,7 +20,7 @@ def main():
     add("sections", nargs="*", metavar="SECTION", help=", ".join(tables.SECTIONS))
     add("--rows", default="", metavar="REGEX", help="only the rows that match")
     add("--only", nargs="+", choices=names, default=names, help="these contestants")
-    add("--small", action="store_true", help="the tests' decoder, of 28M parameters")
+    add("--small", action="store_true", help="the tests' narrow decoder")
     add("--dump", type=pathlib.Path, metavar="FOLDER", help="write the optimized HLO")
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in tables.SECTIONS]:

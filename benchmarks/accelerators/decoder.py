@@ -18,14 +18,15 @@ class Decoder:
     width: int = 2048
     hidden: int = 5632
     depth: int = 16
+    unrolled_depth: int = 4
     vocabulary: int = 32_000
     length: int = 1024
     scanned: bool = True
     checkpointed: bool = True
 
     def unrolled(self):
-        """With a quarter of the layers, because each one is compiled by itself."""
-        depth = self.depth // 4
+        """With fewer layers, because each one is compiled by itself."""
+        depth = self.unrolled_depth
         return dataclasses.replace(self, depth=depth, scanned=False, checkpointed=False)
 
     def without_checkpoints(self):
@@ -99,4 +100,7 @@ def _layer(x, weights):
 
 
 FULL = Decoder()
-SMALL = Decoder(width=512, hidden=1408, depth=8, vocabulary=4096, length=256)
+# Deep, which costs nothing to compile, so that the gradient outgrows a TPU's cache.
+SMALL = Decoder(
+    width=512, hidden=1024, depth=48, unrolled_depth=1, vocabulary=1024, length=32
+)
