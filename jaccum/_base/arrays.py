@@ -66,10 +66,10 @@ def unreduced(x: Shaped) -> frozenset[Axis]:
 
 
 def reduced_like(scalar: Array, x: Shaped) -> Array:
-    """Types `scalar` so that it can multiply `x`, which is unreduced."""
+    """Spreads `scalar` so that it can multiply `x`, which is unreduced."""
     sharding = mapped.type_of(x).sharding
-    spec = PartitionSpec(reduced=unreduced(x))
-    return jax.sharding.reshard(scalar, sharding.update(spec=spec))
+    spec = PartitionSpec(*partitions(sharding.spec), reduced=unreduced(x))
+    return jax.sharding.reshard(lax.broadcast(scalar, x.shape), sharding.update(spec=spec))
 
 
 def full_like(

@@ -59,6 +59,8 @@ def weigh(x: Array, weight: Array) -> Array:
     wide = at_least_float32(x.dtype)
     if arrays.unreduced(x):  # It cannot be selected from, only scaled.
         x = lax.cond(weight == 0, lambda x: arrays.full_like(x, 0), lambda x: x, x)
+        if weight.dtype == jnp.bool_:
+            return x.astype(wide)
         return x.astype(wide) * arrays.reduced_like(weight.astype(wide), x)
     return _product(x.astype(wide), along_rows(weight.astype(wide), x))
 

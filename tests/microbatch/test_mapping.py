@@ -73,7 +73,7 @@ def test_on_a_mesh(explicit, axis_name):
         return rows_meet(jax.sharding.reshard(out, jax.P()) if explicit else out)
 
     with jax.set_mesh(support.make_mesh(explicit, data=2)):
-        args = W, jax.device_put(X, jax.P("data")), 2.0
+        args = *jax.device_put((W, X), (jax.P(), jax.P("data"))), 2.0
         compiled = (
             jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True)).lower(*args).compile()
         )
