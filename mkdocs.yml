@@ -28,18 +28,26 @@ plugins:
 nav:
   - Tour: index.md
   - Guide:
-      - One call: microbatches.md
-      - Many calls: optimizer.md
-      - Replicas: replicas.md
+      - A training step: train-step.md
+      - The gradient alone: microbatches.md
+      - Many calls, one update: optimizer.md
+      - Losses: losses.md
+      - Any function: any-function.md
+      - Memory: memory.md
+      - Meshes: meshes.md
+      - pmap and shard_map: replicas.md
       - Sparse gradients: sparse.md
-      - Threads: blocking.md
+      - Checkpoints: checkpoints.md
+      - Frameworks: frameworks.md
+      - Slow workers: blocking.md
       - Testing your step: testing.md
   - Examples:
-      - Frameworks: frameworks.md
-      - Recipes: recipes.md
-      - Checkpoints: checkpoints.md
+      - Training recipes: recipes.md
+      - Language model recipes: language-models.md
+      - Low precision: precision.md
       - Fine-tuning GPT-2: finetuning.md
-      - Coming from MultiSteps: from-multisteps.md
+      - Fine-tuning a sentence encoder: encoder.md
+      - Coming from optax: from-multisteps.md
       - Coming from TensorFlow: from-tensorflow.md
   - Reference:
       - API: api.md

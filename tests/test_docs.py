@@ -1,8 +1,12 @@
 """Runs the manual's examples and the notebooks."""
 
+import os
 import pathlib
 import re
+import subprocess
+import sys
 
+import jax
 import nbclient
 import nbformat
 import numpy as np
@@ -12,31 +16,69 @@ import pytest
 import jaccum
 
 ROOT = pathlib.Path(__file__).parents[1]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+
+# Runs the program on its standard input, with the warnings that pytest would fail on.
+INTERPRETER = """
+import sys, warnings
+warnings.simplefilter("error")
+others = "(chex|equinox|flax|optax|orbax)"
+warnings.filterwarnings("ignore", category=DeprecationWarning, module=others)
+exec(compile(sys.stdin.buffer.read(), sys.argv[1], "exec"), {"__name__": "__main__"})
+"""
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+def program(page):
+    """A page's Python blocks, each on the lines where it stands in the page."""
+    parts = re.split(r"(?ms)(?<=^```python\n)(.*?)(?=^```)", page.read_text("utf-8"))
+    parts[::2] = ["\n" * prose.count("\n") for prose in parts[::2]]
+    return "".join(parts)
 
 
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)]
+PAGES = [page for page in [ROOT / "README.md", *MANUAL] if program(page).strip()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_pages_examples_pass_their_own_checks(page):
-    assert any("assert" in block for block in blocks(page))
-    names = {"__name__": __name__}
-    for block in [blocks(ROOT / "docs/index.md")[0], *blocks(page)]:
-        exec(compile(block, str(page), "exec"), names)
+def test_the_page_runs_when_pasted(page, tmp_path):
+    # This process may hold the accelerator. A page must ask for its own devices.
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    result = subprocess.run(
+        [sys.executable, "-c", INTERPRETER, str(page)],
+        input=program(page),
+        cwd=tmp_path,
+        env=env | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_pages_examples_check_themselves():
+    assert [p.name for p in PAGES if "assert" not in program(p)] == ["README.md"]
 
 
 def test_the_readmes_example_is_one_big_batch():
-    rows = [
-        np.arange(i + 1.0) - 2 for i in range(8)
-    ]  # Unweighted, the sign would flip.
-    names = {"jaccum": jaccum, "optax": optax, "params": np.float32(0)}
-    names |= {"microbatches": rows, "grad_fn": lambda _, batch: batch.mean()}
-    exec(blocks(ROOT / "README.md")[0], names)
-    assert names["params"] == pytest.approx(-1e-3, rel=1e-3)
+    names = {}
+    exec(program(ROOT / "README.md"), names)
+    x, y = (names["batch"][name][:900] for name in "xy")
+    params, tx = np.zeros(8, "float32"), optax.adam(0.1)
+
+    @jax.jit
+    def step(params, state):
+        grads = jax.grad(lambda params: ((x @ params - y) ** 2).mean())(params)
+        updates, state = tx.update(grads, state)
+        return params + updates, state
+
+    state = tx.init(params)
+    for _ in range(100):
+        params, state = step(params, state)
+    np.testing.assert_allclose(names["params"], params, rtol=1e-4)
+
+
+def test_the_readme_lists_every_page():
+    linked = re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text("utf-8"))
+    assert set(linked) == {page.name for page in MANUAL}
 
 
 def test_the_reference_lists_every_public_name():
