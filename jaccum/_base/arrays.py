@@ -50,7 +50,7 @@ def explicit_sharding(x: Shaped) -> NamedSharding | None:
 
 def partitions(spec: PartitionSpec) -> tuple[Axis, ...]:
     """The entries of `spec`. JAX will not iterate over one that is also unreduced."""
-    return tuple(spec.update(unreduced=set(), reduced=set()))
+    return tuple(getattr(spec, "partitions", spec))  # JAX 0.10.0 has no such field.
 
 
 def sharded_over(x: Shaped) -> list[Axes]:
