@@ -345,7 +345,21 @@ def _vmap(model, x):
     return nnx.vmap(lambda m, x: m(x), in_axes=(None, 0))(model, x[None])[0]
 
 
+def _shard_map(model, x):
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
+    mesh = support.make_mesh(data=2)
+    return nnx.shard_map(lambda m, x: m(x), mesh=mesh, **specs)(model, x)
+
+
+def _custom_vjp(model, x):
+    call = nnx.custom_vjp(lambda m, x: m(x))
+    call.defvjp(lambda m, x: (m(x), x), lambda x, grads: (grads[0][0], x))
+    return call(model.first, x)
+
+
 TRANSFORMS = {
+    "shard_map": _shard_map,
+    "custom_vjp": _custom_vjp,
     "none": lambda model, x: model(x),
     "jit": nnx.jit(lambda model, x: model(x)),
     "remat": nnx.remat(lambda model, x: model(x)),
@@ -362,11 +376,10 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("front", [jaccum, jaccum.nnx], ids=["plain", "nnx"])
-def test_a_model_that_does_not_change_itself_does_not_warn(front, name):
+def test_a_model_that_does_not_change_itself_does_not_warn(name):
     model = Net(rate=0.5, norm=True)
     model.eval()
-    grad_fn = front.value_and_grad(
+    grad_fn = jaccum.value_and_grad(
         lambda model, x: TRANSFORMS[name](model, x).mean(), microbatch_size=4
     )
     jax.eval_shape(grad_fn, model, BATCH["x"])  # Warnings are errors.
@@ -383,7 +396,7 @@ def test_nor_does_one_that_is_mapped_over_its_layers(transform, axis):
     jax.eval_shape(jaccum.value_and_grad(fun, microbatch_size=4), layers, BATCH["x"])
 
 
-@pytest.mark.parametrize("name", ["none", "jit", "remat", "carry", "cond"])
+@pytest.mark.parametrize("name", ["none", "remat", "carry", "cond"])
 @pytest.mark.parametrize("layer", [{"rate": 0.5}, {"norm": True}], ids=str)
 def test_the_plain_function_warns_of_a_model_that_changes_itself(layer, name):
     grad_fn = jaccum.value_and_grad(

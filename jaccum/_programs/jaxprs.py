@@ -198,10 +198,10 @@ def source(program: Program, output: int) -> int | None:
         if name(eqn) == "transpose":  # A scan over another axis moves it, and back.
             atom, order = eqn.invars[0], [eqn.params["permutation"][i] for i in order]
             continue
-        position, scan = eqn.outvars.index(atom), as_scan(eqn)
-        if not (scan or is_call(eqn) or remat_options(eqn)):
+        wraps = name(eqn) in ("scan", "shard_map", "custom_vjp_call")
+        if not (wraps or is_call(eqn) or remat_options(eqn)):
             return None
-        if (origin := source(body(eqn), position)) is None:
+        if (origin := source(body(eqn), eqn.outvars.index(atom))) is None:
             return None
         if eqn.invars[origin].aval.shape != atom.aval.shape:
             return None
