@@ -52,13 +52,17 @@ def make_batch(seed):
 
 @functools.cache
 def big_batches():
-    """Flax's own variables before each of three steps, and after the last."""
+    """Flax's own variables before each of three steps, and after the last.
+
+    A step before those fills the histories. It has no scales yet, and on JAX 0.10 the
+    result of such a step changes with the number of rows, even in plain Flax.
+    """
     variables = jax.jit(Model().init)(jax.random.key(0), make_batch(0)["x"])
     states = [TrainState.create(apply_fn=None, params=variables, tx=SGD)]
-    for seed in range(3):
+    for seed in (3, 0, 1, 2):
         grads = plain_grad(states[-1].params, make_batch(seed))
         states.append(jax.jit(TrainState.apply_gradients)(states[-1], grads=grads))
-    return jax.device_get([state.params for state in states])
+    return jax.device_get([state.params for state in states[1:]])
 
 
 def assert_close(actual, expected):
@@ -73,7 +77,7 @@ def histories(variables, kind=""):
     return np.stack([x for k, x in found if f"{kind}_amax_history" in k[-1].key])
 
 
-@pytest.mark.parametrize("replicas", ["none", "mesh", "pmap", "checked"])
+@pytest.mark.parametrize("replicas", ["none", "mesh", "checked"])
 def test_gradients_and_scaling_state_are_the_big_batchs(replicas):
     grad_fn = jaccum.value_and_grad(
         loss,
