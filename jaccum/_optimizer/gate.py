@@ -25,13 +25,39 @@ Branch = Callable[[], ArrayTree]
 Change = Callable[[ArrayTree], ArrayTree]
 
 
-def replace(run: Array, close: Branch, kept: ArrayTree) -> ArrayTree:
-    """`close()` if `run`. Otherwise `kept`, which is then neither read nor written."""
-    close = jax.jit(close)  # Traced once, for both its types and its branch.
-    types = jax.eval_shape(close)
-    return _branch(
-        run, lambda: vary_like(close(), kept), lambda: vary_like(kept, types)
-    )
+def replace(
+    run: Array,
+    join: Change,
+    divide: Change,
+    close: Change,
+    sums: ArrayTree,
+    kept: ArrayTree,
+) -> tuple[ArrayTree, ArrayTree]:
+    """If `run`, clears `sums` and replaces `kept`. Otherwise it touches neither.
+
+    Args:
+        run: Whether to call `close`.
+        join: Makes one sum of all replicas' `sums`.
+        divide: Divides sums by their weight.
+        close: From the joined and divided sums, returns the new `kept`.
+        sums: The accumulator's sums.
+        kept: What an idle call leaves as it is.
+    """
+    # A CPU would store the quotient in a temporary, so it divides first, in place.
+    sums = vary_like(sums, jax.eval_shape(divide, sums))
+    sums = lax.platform_dependent(sums, cpu=_in_place(run, divide), default=_same)
+
+    @jax.jit  # Traced once, for both its types and its branch.
+    def closing() -> ArrayTree:
+        new = close(lax.platform_dependent(join(sums), cpu=_same, default=divide))
+        dense = [
+            x for x in jax.tree.leaves(sums, _sums.is_total) if isinstance(x, Array)
+        ]
+        # Fresh zeros would be copied into place, where a select is not.
+        return _sums.clear(sums, run & _after(new, run, dense)), vary_like(new, kept)
+
+    types = jax.eval_shape(closing)
+    return _branch(run, closing, lambda: vary_like((sums, kept), types))
 
 
 def emit(

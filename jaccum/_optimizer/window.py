@@ -262,17 +262,19 @@ class Window:
         trained = _inner.trained(params, new.inner_state)
         moving = _inner.spare(params, trained, leaves, lambda _: None)
 
-        def close() -> ArrayTree:
-            total = self._divide(join(new.grad_sum), verdict)
+        def close(total: ArrayTree) -> ArrayTree:
             updates, kept = self._close(new, total, verdict, params, leaves, True, {})
             updates = _inner.spare(updates, trained, leaves, lambda _: None)
-            moved = apply_updates(on_device(moving), updates)
-            # Fresh zeros would be copied into place, where a select is not.
-            sums = _sums.clear(new.grad_sum, verdict.run)
-            return cast_like(moved, moving), sums, kept
+            return cast_like(apply_updates(on_device(moving), updates), moving), kept
 
-        kept = moving, new.grad_sum, _closed(new)
-        moved, sums, kept = gate.replace(verdict.run, close, kept)
+        sums, (moved, kept) = gate.replace(
+            verdict.run,
+            join,
+            lambda sums: self._divide(sums, verdict),
+            close,
+            new.grad_sum,
+            (moving, _closed(new)),
+        )
         return moved, _settle(new._replace(grad_sum=sums, **kept), verdict, old)
 
     def _total(self, scalars: list[ArrayLike], state: WindowState) -> list[Array]:
