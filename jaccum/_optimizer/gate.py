@@ -98,7 +98,7 @@ def emit(
     fill = jax.jit(lambda sums: divide(add(sums)))
     sums = vary_like(sums, jax.eval_shape(fill, sums))
     program, (update_types, kept_types) = jax.make_jaxpr(close, return_shape=True)(sums)
-    early = {"cpu": fill}
+    early: dict[str, Change] = {"cpu": fill}
     if _reduces(program.jaxpr):
         early["cuda"] = _in_place(run, fill)
     sums = lax.platform_dependent(sums, default=_same, **early)
@@ -143,9 +143,9 @@ def _same(tree: ArrayTree) -> ArrayTree:
 def _in_place(run: Array, change: Change) -> Change:
     """`change` if `run`, with its result stored in its argument's buffers.
 
-    Where a gradient is read twice, as for its norm and then to be clipped, XLA's GPU
-    back end stores it in between. A conditional of its own makes that the sum's buffer,
-    and no temporary.
+    Where a gradient is read twice, as for its norm and then to be clipped, XLA stores
+    it in between. A conditional of its own makes that the sum's buffer, and no
+    temporary.
     """
     return lambda tree: lax.cond(~run, _same, change, tree)
 

@@ -1,7 +1,7 @@
 """A window of gradients: what enters it, when it closes, and what closing does."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -277,13 +277,13 @@ class Window:
         )
         return moved, _settle(new._replace(grad_sum=sums, **kept), verdict, old)
 
-    def _total(self, scalars: list[ArrayLike], state: WindowState) -> list[Array]:
+    def _total(self, scalars: Sequence[ArrayLike], state: WindowState) -> list[Array]:
         """Sums scalars over the replicas, in one collective."""
         like, bound = state.grad_weight, tuple(filter(mapped.is_bound, self.axes))
         if like.ndim:
             rows = [jnp.astype(x, like.dtype) + jnp.zeros_like(like) for x in scalars]
             scalars = list(_sums.over_leading_axis(jnp.stack(rows, 1)))
-        return mapped.psum_scalars(scalars, like.dtype, bound)
+        return mapped.psum_scalars(list(scalars), like.dtype, bound)
 
     def _agree(self, old: WindowState, new: WindowState, flush: ArrayLike) -> Verdict:
         every = self.every
@@ -332,7 +332,8 @@ class Window:
             total,
         )
         values = [state.value_sum, state.value_weight]
-        value = _sums.finish(*self._total(values, state), self.reduction)
+        value_sum, value_weight = self._total(values, state)
+        value = _sums.finish(value_sum, value_weight, self.reduction)
         updates, inner_state = self.inner.update(
             _inner.gradient(total, leaves, state.inner_state),
             *on_device((state.inner_state, params)),

@@ -7,6 +7,7 @@ devices only where those rows are added up: in the branch that closes the window
 
 import functools
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -165,11 +166,14 @@ def per_replica(
         given = state._replace(global_step=step, **fields)
         return open_window(fun(given, shared, *rest))
 
-    fields, each = open_window(state), jax.vmap(one, (None, None, 0))
+    fields = open_window(state)
+    each: Fun = jax.vmap(one, (None, None, 0))
     if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
         # Under `vmap`, JAX cannot type the shardings of a sort or a scatter.
         specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, fields)
-        each = jax.sharding.auto_axes(each, axes=explicit, out_sharding=specs)
+        each = cast(
+            Fun, jax.sharding.auto_axes(each, axes=explicit, out_sharding=specs)
+        )
     return state._replace(**each(state.global_step, shared, (fields, *own)))
 
 

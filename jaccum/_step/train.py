@@ -186,7 +186,7 @@ class TrainStep:
             opt_state = jit.numbers_to_arrays(opt_state)
         return [params, opt_state, *rest], kwargs
 
-    def _flush(self, flush: Leaf) -> dict[str, ArrayLike]:
+    def _flush(self, flush: Leaf) -> dict[str, Leaf]:
         if not isinstance(flush, jax.ShapeDtypeStruct):
             flush = checks.flag("flush", flush)
         if self._window is not None:
