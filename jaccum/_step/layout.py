@@ -16,7 +16,7 @@ from jax.core import Tracer
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaccum._base import checks, jit, mapped
-from jaccum._base.arrays import on_device
+from jaccum._base.arrays import on_device, partitions
 from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, Prefix, PyTree
 from jaccum._core import sums as _sums
 from jaccum._microbatch import batch, placement
@@ -118,7 +118,7 @@ def _sharding_of(x: Leaf) -> Leaf:
 
 def _spec_of(sharding: Leaf) -> PartitionSpec:
     spec = getattr(sharding, "spec", sharding)
-    return PartitionSpec(*spec.partitions if isinstance(spec, PartitionSpec) else ())
+    return PartitionSpec(*partitions(spec) if isinstance(spec, PartitionSpec) else ())
 
 
 def merge(state: WindowState) -> WindowState:
@@ -192,7 +192,7 @@ def _over_auto_axes(sharding: Leaf) -> NamedSharding | None:
         return None
     mesh = sharding.mesh
     others = [a for a, n in mesh.shape.items() if n == 1 or a not in mesh.auto_axes]
-    names = list(localize.without(sharding.spec, tuple(others)).partitions)
+    names = list(partitions(localize.without(sharding.spec, tuple(others))))
     while names and names[-1] is None:
         names.pop()
     is_auto = len(others) < len(mesh.shape)
