@@ -24,9 +24,12 @@ TX = optax.partition(
 
 
 class Model(nn.Module):
+    # This layer rounds to FP8 and multiplies in float32, so any split can be exact.
+    layer: type = nn.NANOOFp8DotGeneralOp
+
     @nn.compact
     def __call__(self, x):
-        dot = functools.partial(nn.Fp8DirectDotGeneralOp, amax_history_length=4)
+        dot = functools.partial(self.layer, amax_history_length=4)
         x = nn.tanh(nn.Dense(8, dot_general_cls=dot)(x))
         return nn.Dense(2, dot_general_cls=dot)(x)
 
@@ -52,17 +55,13 @@ def make_batch(seed):
 
 @functools.cache
 def big_batches():
-    """Flax's own variables before each of three steps, and after the last.
-
-    A step before those fills the histories. It has no scales yet, and on JAX 0.10 the
-    result of such a step changes with the number of rows, even in plain Flax.
-    """
+    """Flax's own variables before each of three steps, and after the last."""
     variables = jax.jit(Model().init)(jax.random.key(0), make_batch(0)["x"])
     states = [TrainState.create(apply_fn=None, params=variables, tx=SGD)]
-    for seed in (3, 0, 1, 2):
+    for seed in range(3):
         grads = plain_grad(states[-1].params, make_batch(seed))
         states.append(jax.jit(TrainState.apply_gradients)(states[-1], grads=grads))
-    return jax.device_get([state.params for state in states[1:]])
+    return jax.device_get([state.params for state in states])
 
 
 def assert_close(actual, expected):
@@ -96,6 +95,22 @@ def test_gradients_and_scaling_state_are_the_big_batchs(replicas):
                 _, grads = grad_fn(variables, batch)
 
         assert_close(grads, plain_grad(variables, batch))
+
+
+def test_the_layer_that_multiplies_in_fp8_has_the_big_batchs_records():
+    def fun(variables, batch):
+        out = Model(nn.Fp8DirectDotGeneralOp).apply(variables, batch["x"])
+        return jnp.mean((out - batch["y"]) ** 2)
+
+    variables = jax.jit(Model(nn.Fp8DirectDotGeneralOp).init)(
+        jax.random.key(0), make_batch(0)["x"]
+    )
+    grad_fn = jaccum.value_and_grad(fun, microbatch_size=4, keep_max=KEEP_MAX)
+    actual = histories(grad_fn(variables, make_batch(0))[1])
+
+    # On JAX 0.10 the CPU's FP8 product changes a little with the number of rows.
+    expected = histories(jax.jit(jax.grad(fun))(variables, make_batch(0)))
+    np.testing.assert_allclose(actual, expected, rtol=0.1)
 
 
 def test_a_sum_of_scaling_state_warns_and_is_wrong():
