@@ -69,7 +69,9 @@ def reduced_like(scalar: Array, x: Shaped) -> Array:
     """Spreads `scalar` so that it can multiply `x`, which is unreduced."""
     sharding = mapped.type_of(x).sharding
     spec = PartitionSpec(*partitions(sharding.spec), reduced=unreduced(x))
-    return jax.sharding.reshard(lax.broadcast(scalar, x.shape), sharding.update(spec=spec))
+    return jax.sharding.reshard(
+        lax.broadcast(scalar, x.shape), sharding.update(spec=spec)
+    )
 
 
 def full_like(

@@ -1,9 +1,9 @@
 """Runs the main thread's calls on a helper thread, where no signal can stop them.
 
-Python runs signal handlers, and so raises `KeyboardInterrupt`, on the main thread alone,
-between any two instructions. No `try` can protect a donated buffer from that: it is gone
-before its successor has been stored. So the main thread only queues a call and waits.
-It holds no lock meanwhile, which leaves a signal handler free to make calls of its own.
+Python runs signal handlers, and so raises `KeyboardInterrupt`, on the main thread
+alone, between any two instructions. No `try` can protect a donated buffer from that: it
+is gone before its successor has been stored. So the main thread only queues a call and
+waits. It holds no lock meanwhile, which leaves a signal handler free to make calls.
 """
 
 import _thread

@@ -170,7 +170,7 @@ def _is_key(x: Shaped) -> bool:
 
 
 def _outline(program: jaxprs.Program) -> Iterator[Hashable]:
-    """A program's operations, how they connect and its constants, without its shapes."""
+    """A program's operations, their connections and its constants, but no shapes."""
     known = {var: _identify(value) for var, value in program.constants.items()}
     known.update((var, ("input", i)) for i, var in enumerate(program.inputs))
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._base import arrays, mapped
+from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import ArrayTree, Fun, Leaf
 from jaccum._core import rules
 from jaccum._programs import jaxprs, primitives, terms
@@ -46,10 +46,12 @@ def run(
         axes = range(total.ndim)
         whole = {a for a, names in enumerate(arrays.sharded_over(total)) if names}
         whole = axes if arrays.unreduced(total) else whole | sharded.get(key, set())
-        return Route(key, total, frozenset(whole), tuple(axes))
+        return Route(key, total, frozenset(whole), tuple(axes), in_blocks=not reduced)
 
     adder = _Adder(dict(sums), weight, reduced)
     outputs = adder.run(program, args, {i: route(i, x) for i, x in sums.items()})
+    for key, term in adder.pooled.items():
+        adder.sums[key] = _SUM.add(adder.sums[key], term, None)
     return [adder.sums.get(i, x) for i, x in enumerate(outputs)]
 
 
@@ -58,6 +60,8 @@ class _Adder:
     sums: dict[int, Array]
     weight: Array | None
     reduced: bool
+    # With `reduced`, the terms of each sum that wait to be added together.
+    pooled: dict[int, Array] = dataclasses.field(default_factory=dict)
 
     def run(
         self, program: Program, args: Sequence[Leaf], routes: Mapping[int, Route]
@@ -87,6 +91,10 @@ class _Adder:
             self._write(route, x)
 
     def _write(self, route: Route, x: Array) -> None:
+        if self.reduced and not route.starts:
+            return self._pool(
+                route, x if self.weight is None else rules.weigh(x, self.weight)
+            )
         total, x = self.sums[route.key], route.arrange(x)
         if not route.starts:
             self.sums[route.key] = _SUM.add(total, x, self.weight)
@@ -96,6 +104,25 @@ class _Adder:
         self.sums[route.key] = lax.dynamic_update_slice(
             total, _SUM.add(part, x, self.weight), starts, allow_negative_indices=False
         )
+
+    def _pool(self, route: Route, x: Array) -> None:
+        """Keeps a weighed term, so that its sum gets one plain add at the end.
+
+        XLA joins the terms' all-reduces only if they are added to each other, and moves
+        that out of the loop only if nothing but an add follows it.
+        """
+        x = arrays.to_memory(route.arrange(x), jax.memory.Space.Device)
+        if (others := self.pooled.get(route.key)) is not None:
+            dtype = arrays.promote(x.dtype, others.dtype)
+            x = others.astype(dtype) + arrays.shard_like(x.astype(dtype), others)
+        self.pooled[route.key] = x
+
+    def _guard_operands(self, eqn: Equation, inputs: list[Leaf], found: Terms) -> Array:
+        """Keeps NaN out of a term before devices reduce it. `weight` is a flag."""
+        for i, (atom, x) in enumerate(zip(eqn.invars, inputs, strict=True)):
+            if checks.is_inexact_array(x) and not found.is_zero(atom):
+                inputs[i] = rules.fill(x, self.weight == 0, 0)
+        return jaxprs.bind(eqn, inputs)[0]
 
     def _step(self, eqn: Equation, inputs: list[Leaf], found: Terms) -> list[Leaf]:
         """Runs one equation. A result that it has added already is `None`."""
@@ -113,7 +140,14 @@ class _Adder:
                 return self.run(jaxprs.body(eqn), inputs, routes)
             if scan := jaxprs.as_scan(eqn):
                 return self._scan(eqn, scan, inputs, routes, found)
-            if (route := routes.get(0)) and not self.reduced:
+            route, flagged = (
+                routes.get(0),
+                self.weight is not None and self.weight.dtype == jnp.bool_,
+            )
+            if route and self.reduced:
+                if flagged and not route.starts and primitives.sums_products(eqn):
+                    return [self._pool(route, self._guard_operands(eqn, inputs, found))]
+            elif route:
                 if product := primitives.as_product(eqn):
                     route, operands = _own_index(route, inputs)
                     self._write(route, self._product(product, eqn, route, *operands))
@@ -124,7 +158,7 @@ class _Adder:
                 whole, x, *starts = inputs
                 room = [a - b for a, b in zip(whole.shape, x.shape, strict=True)]
                 starts = {a: jnp.clip(starts[a], 0, n) for a, n in enumerate(room) if n}
-                if route.has_parts(starts):
+                if route.in_blocks and route.has_parts(starts):
                     return [self.add(route.part(starts), x)]
         return jaxprs.bind(eqn, inputs)
 
@@ -183,7 +217,7 @@ class _Adder:
         carried = {
             i: route
             for i, route in routes.items()
-            if i < count and _accumulates(body, first + i, i, route)
+            if i < count and route.in_blocks and _accumulates(body, first + i, i, route)
         }
         if not stacked and not carried:
             return jaxprs.bind(eqn, inputs)
@@ -194,7 +228,7 @@ class _Adder:
 
         def step(state: ArrayTree, sliced: ArrayTree) -> ArrayTree:
             (carry, sums), (row, xs) = state, sliced
-            adder = dataclasses.replace(self, sums=dict(sums))
+            adder = _Adder(dict(sums), self.weight, self.reduced)
             rows = {i: route.part({0: row}, 0) for i, route in stacked.items()}
             carry = [_NOTHING if i in carried else x for i, x in enumerate(carry)]
             outputs = adder.run(body, [*inputs[:first], *carry, *xs], carried | rows)

@@ -110,6 +110,12 @@ def as_scatter_add(eqn: Equation) -> Fun | None:
     return jax.tree_util.Partial(lax.scatter_add, **{k: eqn.params[k] for k in names})
 
 
+def sums_products(eqn: Equation) -> bool:
+    """Whether `eqn` sums over a batch, and gives zeros if its floats are all zero."""
+    products = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+    return name(eqn) in (*products, "reduce_sum", "scatter-add")
+
+
 def as_product(eqn: Equation) -> Fun | None:
     """`eqn` as a function of two operands and the dtype of the result."""
     if name(eqn) != "dot_general":

@@ -31,6 +31,7 @@ class Route:
         starts: The term's offset, for each axis of the sum that it covers only in part.
         prepare: A reshape of the term that comes first. It hides the axes.
         constrain: A sharding constraint, for a term that covers the whole sum.
+        in_blocks: Whether it may be added in pieces, other than a `scan`'s rows.
     """
 
     key: int
@@ -40,6 +41,7 @@ class Route:
     starts: Mapping[int, Leaf] = dataclasses.field(default_factory=dict)
     prepare: Fun | None = None
     constrain: Fun | None = None
+    in_blocks: bool = True
 
     @property
     def is_direct(self) -> bool:
@@ -160,7 +162,7 @@ class Terms:
             return [(first, route)] if real else None
         if (permutation := primitives.permutation(eqn)) is not None:
             return [(first, route.transposed(permutation))]
-        blocks = primitives.blocks(eqn, self.is_zero)
+        blocks = route.in_blocks and primitives.blocks(eqn, self.is_zero)
         if blocks and all(route.has_parts(block.starts) for block in blocks):
             return [(x.operand, route.part(x.starts, x.new_axis)) for x in blocks]
         return None
