@@ -11,7 +11,7 @@ from jaccum._base.types import ArrayTree, Leaf, PyTree, Shaped
 from jaccum._microbatch.call import Inputs
 from jaccum._microbatch.model import Model
 from jaccum._microbatch.outputs import Result
-from jaccum._programs import in_place, jaxprs, lookups
+from jaccum._programs import in_place, jaxprs, linearity, lookups
 from jaccum._rows.slices import is_slices
 
 
@@ -77,6 +77,15 @@ class Backward:
         mesh = model.view.local_mesh
         self._spread = not model.view.axes and any(
             mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes)
+        )
+
+    @property
+    def is_safe_at_zero(self) -> bool:
+        """Whether cotangents of zero make no NaN out of finite activations."""
+        count = len(self._backward.inputs)
+        first = count - 2 * len(self._seeds)
+        return not linearity.divides_by(
+            self._backward, [i >= first for i in range(count)]
         )
 
     def forward(self, inputs: Inputs) -> tuple[Result, list[Leaf]]:

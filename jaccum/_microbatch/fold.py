@@ -42,7 +42,7 @@ def fold(
         step: The body. It is traced once for each size.
         totals: What to start from.
         skipped: For each microbatch, whether to leave it out.
-        source: For a microbatch's number, that of the one whose rows it gets.
+        source: For a microbatch's number, that of the one whose rows and keys it gets.
 
     Returns:
         The last totals and state.
@@ -54,7 +54,7 @@ def fold(
             return Microbatch(size, index, inputs._replace(state=state))
         whole = zip(inputs.rows, model.call.row_axes, strict=True)
         rows = [split.along(axis).take(x, source(index), size) for x, axis in whole]
-        own = [keys.fold_in(key, index) for key in inputs.keys]
+        own = [keys.fold_in(key, source(index)) for key in inputs.keys]
         return Microbatch(
             size, index, inputs._replace(rows=rows, keys=own, state=state)
         )

@@ -100,7 +100,7 @@ def value_and_grad(
         # That spares the call a collective, and the replicas a wait before the loop.
         estimate = bool(axes) and term.is_loss and term.rule == "mean"
         estimate &= not (summing.needs_total_weight or scattered)
-        sums = summing.run(estimate=estimate)
+        sums = summing.run({}, estimate)
         weight = rules.Sum().join(sums.outputs[0].weight, axes)
         common, own = {}, {}
         for i, (x, rule, total) in enumerate(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaccum._base import arrays
-from jaccum._base.types import Fun, PyTree, Shaped
+from jaccum._base.types import Axes, Fun, PyTree, Shaped
 from jaccum._microbatch import outputs
 from jaccum._microbatch.batch import Split
 from jaccum._microbatch.call import Call, Inputs
@@ -35,9 +35,6 @@ class Traced(NamedTuple):
 
     def types(self) -> PyTree:
         return self.structure.unflatten(map(jaxprs.type_of, self.program.outputs))
-
-    def silent(self) -> "Traced":
-        return self._replace(program=jaxprs.silence(self.program))
 
 
 class Model:
@@ -208,11 +205,26 @@ class Model:
             n: self.derive(n, functools.partial(self.apply, n)) for n in self._traced
         }
 
+    @functools.cached_property
+    def silent(self) -> dict[int, Traced]:
+        """Like `forward`, but for what is run for its side effects alone."""
+        return {
+            size: Traced(jaxprs.silence(program), structure)
+            for size, (program, structure) in self.forward.items()
+        }
+
+    @property
+    def runs_once(self) -> bool:
+        """Whether `fun` gets data from a callback, which a second pass would repeat."""
+        return self.has_effects and any(
+            jaxprs.calls_back(x.program) for x in self.silent.values()
+        )
+
     @property
     def has_effects(self) -> bool:
         return any(jaxprs.has_effects(x.program) for x in self._traced.values())
 
-    def uses_axes(self, axes: PyTree) -> bool:
+    def uses_axes(self, axes: Axes) -> bool:
         """Whether `fun` may exchange values over `axes`, so that replicas keep step."""
         return any(jaxprs.uses_axes(x.program, axes) for x in self._traced.values())
 

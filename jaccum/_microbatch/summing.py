@@ -1,8 +1,7 @@
 """The fold that sums one replica's gradients, beside its loss, metrics and state."""
 
-import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,9 +12,10 @@ from jaccum._base.types import ArrayTree, Total
 from jaccum._core import align, row_rules, rules
 from jaccum._microbatch import parameters, weights
 from jaccum._microbatch.backward import Backward, Targets
+from jaccum._microbatch.call import Inputs
 from jaccum._microbatch.fold import Microbatch, fold
 from jaccum._microbatch.mesh import Replica
-from jaccum._microbatch.outputs import Output, Running, Tally
+from jaccum._microbatch.outputs import Running, Tally
 from jaccum._microbatch.parameters import Parameter
 from jaccum._microbatch.weights import Whole
 
@@ -33,6 +33,24 @@ class Sums(NamedTuple):
     outputs: list[Running]
     state: list[Array]
     divisor: Array
+
+
+class _Plan(NamedTuple):
+    """What is known of the weights before the loop.
+
+    Attributes:
+        wholes: For each term. `None` if the only microbatch will tell.
+        unit: Whether a gradient is made at its own scale, and weighed afterwards.
+        undivided: Whether the total weight is known only after the loop.
+        skipped: For each microbatch, whether it is left out.
+        replaced: For each microbatch, whether another stands in for it.
+    """
+
+    wholes: list[Whole] | None
+    unit: bool
+    undivided: bool = False
+    skipped: Array | None = None
+    replaced: Array | None = None
 
 
 class Summing:
@@ -86,12 +104,13 @@ class Summing:
         """Whether an empty microbatch can run on another's rows, at a share of 0.
 
         That keeps its NaNs out of the sum with no select before the add, which would
-        part a GPU's product from it, and hold an all-reduce inside the loop. All that
-        the microbatch gives must then count for nothing.
+        part a GPU's product from it. All that the microbatch gives must then count for
+        nothing.
         """
         aux = self.types.outputs[len(self.types.terms) :]
-        return not (
+        return self._passes[self._model.split.size].is_safe_at_zero and not (
             self._model.split.rest
+            or self._settings.transform
             or self.types.state
             or self._model.has_effects
             or any(x.sparse or x.keep_max for x in self._params)
@@ -99,9 +118,33 @@ class Summing:
             or any(x.rule != "mean" for x in self.types.terms if aux)
         )
 
-    def run(
-        self, into: Mapping[int, Array] | None = None, estimate: bool = False
-    ) -> Sums:
+    def _weigh(self, inputs: Inputs, estimate: bool, in_call: bool) -> _Plan:
+        model, axes, terms = self._model, self._replica.axes, self.types.terms
+        skips = self._settings.skip_empty and self._guarded
+        unit, zero = (
+            self._settings.transform is not None,
+            jnp.zeros((), terms[0].weight.dtype),
+        )
+        if not terms[0].is_loss:
+            rows = model.split.shards * model.split.length * lax.axis_size(axes)
+            return _Plan([Whole(zero + rows, zero)], unit)
+        if not skips and model.split.count == 1:
+            return _Plan(None, unit)
+        if not skips and len(terms) == 1 and model.runs_once:
+            return _Plan(
+                [Whole(zero + 1, zero)], unit=True, undivided=terms[0].rule == "mean"
+            )
+        running, empty = weights.survey(
+            model, inputs, self.tallies[: len(terms)], skips
+        )
+        wholes = [weights.over_batch(x, axes, estimate) for x in running]
+        empty = weights.everywhere(empty, self._in_step)
+        if skips:
+            return _Plan(wholes, unit, skipped=empty)
+        replaces = in_call and self._guarded and self._has_stand_ins()
+        return _Plan(wholes, unit, replaced=empty if replaces else None)
+
+    def run(self, into: Mapping[int, Array], estimate: bool = False) -> Sums:
         """Runs the loop.
 
         Args:
@@ -109,136 +152,87 @@ class Summing:
                 times its weight, and not its share.
             estimate: Divide by this replica's weight times the number of replicas.
         """
-        model, axes, terms = self._model, self._replica.axes, self.types.terms
-        inputs = model.with_casts(self._replica.inputs)
-        skips = self._settings.skip_empty and self._guarded
-        wholes = empty = sources = None
-        if not terms[0].is_loss:
-            rows = model.split.shards * model.split.length * lax.axis_size(axes)
-            zero = jnp.zeros((), terms[0].weight.dtype)
-            wholes = [Whole(zero + rows, zero)]
-        elif model.split.count > 1 or skips:
-            running, empty = weights.survey(
-                model, inputs, self.tallies[: len(terms)], skips
-            )
-            wholes = [weights.over_batch(x, axes, estimate) for x in running]
-            empty = weights.everywhere(empty, self._in_step)
-            plain = into is None and self._settings.transform is None
-            if self._guarded and plain and not skips and self._has_stand_ins():
-                sources = weights.stand_ins(empty)
-
-        def step(totals: ArrayTree, part: Microbatch) -> ArrayTree:
-            result, saved = self._passes[part.size].forward(part.inputs)
-            outputs, whole, keep = result.outputs, wholes, None
-            if whole is None:  # The only microbatch is the whole batch.
-                own = zip(self.tallies, result.terms, strict=False)
-                own = [tally.add(tally.start(), x, part.index) for tally, x in own]
-                whole = [weights.over_batch(x, axes, estimate) for x in own]
-            if sources is not None:
-                outputs = [_unless(empty[part.index], x) for x in outputs]
-            elif self._guarded and not skips:
-                keep = ~weights.everywhere(
-                    weights.is_empty(result.terms), self._in_step
-                )
-            seeds = list(map(weights.seeds, outputs, whole))
-            if sources is not None:
-                seeds = rules.fill(seeds, empty[part.index], 0)
-            grads = self._add(totals[0], part, saved, seeds, keep, into or {}, whole[0])
-            added = zip(self.tallies, totals[1], outputs, strict=True)
-            running = [tally.add(total, x, part.index) for tally, total, x in added]
-            return (
-                grads,
-                running,
-                whole[0].weight if wholes is None else None,
-            ), result.state
-
+        inputs = self._model.with_casts(self._replica.inputs)
+        plan = self._weigh(inputs, estimate, in_call=not into)
         start = [
-            into[i] if into and i in into else self._shard(x, rule.start(grad))
-            for i, (x, rule, grad) in enumerate(
-                zip(self._params, self.rules, self._grads, strict=True)
-            )
+            into[i]
+            if i in into
+            else self._shard(x, self.rules[i].start(self._grads[i]))
+            for i, x in enumerate(self._params)
         ]
-        totals = start, [tally.start() for tally in self.tallies], None
-        (grads, running, divisor), state = fold(
-            model,
+        (grads, running), state = fold(
+            self._model,
             inputs,
-            step,
-            totals,
-            skipped=empty if skips else None,
-            source=sources or (lambda index: index),
+            functools.partial(self._step, plan, into.keys(), estimate),
+            (start, [tally.start() for tally in self.tallies]),
+            skipped=plan.skipped,
+            source=weights.stand_ins(plan.replaced),
         )
-        if sources is not None:  # With every microbatch empty, none could stand in.
-            clear = functools.partial(row_rules.scale, factor=jnp.any(~empty))
-            grads = lax.cond(jnp.any(~empty), lambda x: x, clear, grads)
-        return Sums(
-            grads, running, state, divisor if wholes is None else wholes[0].weight
-        )
+        whole = weights.over_batch(running[0], self._replica.axes, estimate)
+        if plan.undivided:
+            grads = [
+                x if i in into else row_rules.divide(x, whole.weight)
+                for i, x in enumerate(grads)
+            ]
+        if plan.replaced is not None:  # If all were empty, none could stand in.
+            some = jnp.any(~plan.replaced)
+            grads = lax.cond(
+                some, lambda x: x, lambda x: row_rules.scale(x, some), grads
+            )
+        return Sums(grads, running, state, whole.weight)
 
     def _shard(self, x: Parameter, total: Total) -> Total:
         """Lays out a sum like its gradient, but over the axes of the replicas."""
         is_plain = isinstance(total, Array) and x.place.is_given
         return x.place.shard(total, self._replica.axes) if is_plain else total
 
-    def _add(
+    def _step(
         self,
-        totals: list[Total],
+        plan: _Plan,
+        into: Collection[int],
+        estimate: bool,
+        totals: tuple[list[Total], list[Running]],
         part: Microbatch,
-        saved: list[Array],
-        seeds: list[tuple[Array, Array]],
-        keep: Array | None,
-        into: Mapping[int, Array],
-        whole: Whole,
-    ) -> list[Total]:
-        """Runs the backward pass from `seeds`, and adds each gradient to its total."""
-        terms, transforms = self.types.terms, self._settings.transform is not None
-        share, weight = seeds[0][0], keep
-        if transforms:
-            seeds, weight = (
-                [(jnp.ones_like(share), jnp.zeros_like(seeds[0][1]))],
-                _times(keep, share),
-            )
-        elif len(terms) == 1 and terms[0].dtype.itemsize < 4:
-            # A narrow loss rounds its seed, and the same way for every element.
-            info = jnp.finfo(terms[0].dtype)
-            rounded = lax.reduce_precision(share, info.nexp, info.nmant)
-            rounded = jnp.where(share == 0, 0, jnp.maximum(rounded, float(info.tiny)))
-            seeds, weight = (
-                [(rounded, seeds[0][1])],
-                _times(keep, rules.divide(share, rounded)),
-            )
-        weighted = weight
-        if into and terms[0].rule == "mean":
-            weighted = _times(weight, whole.weight)
-            weighted = jnp.where(jnp.isfinite(weighted), weighted, 0)
-
-        summed = into or [
-            i for i, x in enumerate(self.rules) if isinstance(x, rules.Sum)
+    ) -> ArrayTree:
+        result, saved = self._passes[part.size].forward(part.inputs)
+        outputs, count = result.outputs, len(result.terms)
+        if plan.replaced is not None:
+            outputs = rules.fill(outputs, plan.replaced[part.index], 0)
+        added = zip(self.tallies, totals[1], outputs, strict=True)
+        running = [tally.add(total, x, part.index) for tally, total, x in added]
+        axes = self._replica.axes
+        wholes = plan.wholes or [
+            weights.over_batch(x, axes, estimate) for x in running[:count]
         ]
-        unsplit = self._model.split.count == 1 and not into
-        sums = {} if transforms or unsplit else {i: totals[i] for i in summed}
+
+        cotangents, factor = weights.seeds(outputs[:count], wholes, plan.unit)
+        if plan.replaced is not None:
+            cotangents = rules.fill(cotangents, plan.replaced[part.index], 0)
+        weight = factor
+        if self._guarded and plan.skipped is None and plan.replaced is None:
+            keep = ~weights.everywhere(weights.is_empty(result.terms), self._in_step)
+            weight = keep if factor is None else rules.weigh(factor, keep)
+        stored = weight
+        if into and outputs[0].rule == "mean":
+            total = wholes[0].weight
+            stored = total if weight is None else rules.weigh(total, weight)
+            stored = jnp.where(jnp.isfinite(stored), stored, 0)
+
+        # A transform needs the whole gradient, and a lone one has no sum to go into.
+        summed = [i for i, x in enumerate(self.rules) if isinstance(x, rules.Sum)]
+        in_place = into or (summed if self._model.split.count > 1 else ())
+        sums = {i: totals[0][i] for i in in_place if self._settings.transform is None}
         sharded = {i: x.place.sharded for i, x in enumerate(self._params)}
-        grads = self._passes[part.size].backward(saved, seeds, sums, weighted, sharded)
-        if transforms:
+        grads = self._passes[part.size].backward(
+            saved, cotangents, sums, stored, sharded
+        )
+        if self._settings.transform is not None:
             grads = parameters.transform(self._model.call, self._params, grads)
-
-        def add(i: int, x: Parameter) -> Total:
-            if i in sums:
-                return grads[i]
-            grad, own = grads[i], weighted if i in into else weight
-            if x.keep_max and transforms:
-                grad = rules.weigh(grad, share)
-            return self.rules[i].add(totals[i], grad, own, part.index)
-
-        return [
-            add(i, x) if i in into else self._shard(x, add(i, x))
-            for i, x in enumerate(self._params)
-        ]
-
-
-def _times(weight: Array | None, factor: Array) -> Array:
-    return factor if weight is None else rules.weigh(factor, weight)
-
-
-def _unless(empty: Array, x: Output) -> Output:
-    value, weight = rules.fill((x.value, x.weight), empty, 0)
-    return dataclasses.replace(x, value=value, weight=weight)
+        for i, x in enumerate(self._params):
+            if x.keep_max and plan.unit and factor is not None:
+                grads[i] = rules.weigh(grads[i], factor)
+            if i not in sums:
+                own = stored if i in into else weight
+                grads[i] = self.rules[i].add(totals[0][i], grads[i], own, part.index)
+            grads[i] = grads[i] if i in into else self._shard(x, grads[i])
+        return (grads, running), result.state

@@ -49,11 +49,10 @@ def survey(
     model: Model, inputs: Inputs, tallies: Sequence[Tally], skips: bool
 ) -> tuple[list[Running], Array]:
     """Runs `fun` without side effects, for each term's totals and what is empty."""
-    forward = {size: traced.silent() for size, traced in model.forward.items()}
     flags = rules.Stack(model.split.count)
 
     def step(totals: ArrayTree, part: Microbatch) -> ArrayTree:
-        result = forward[part.size](part.inputs)
+        result = model.silent[part.size](part.inputs)
         empty, state = is_empty(result.terms), model.cast_state(result.state)
         if skips:
             state = [
@@ -77,14 +76,42 @@ def over_batch(running: Running, axes: Axes, estimate: bool) -> Whole:
     return Whole(running.weight * lax.axis_size(axes) if estimate else weight, mean)
 
 
-def seeds(term: Output, whole: Whole) -> tuple[Array, Array]:
-    """The cotangents of one microbatch's value and weight."""
-    if term.rule == "sum":
-        return jnp.ones((), term.value.dtype), jnp.zeros((), term.weight.dtype)
-    return slopes(term.value, term.weight, whole.weight, whole.mean)
+class Seeds(NamedTuple):
+    """How one microbatch's gradient gets its share of the whole.
+
+    Attributes:
+        cotangents: For each term, those of its value and of its weight.
+        factor: What its gradient is still to be multiplied by, or `None`.
+    """
+
+    cotangents: list[tuple[Array, Array]]
+    factor: Array | None = None
 
 
-def stand_ins(empty: Array) -> Callable[[Array], Array]:
+def seeds(terms: Sequence[Output], wholes: Sequence[Whole], unit: bool) -> Seeds:
+    """With `unit`, the gradient is the microbatch's own, and weights are constants."""
+
+    def cotangents(x: Output, whole: Whole) -> tuple[Array, Array]:
+        if x.rule == "sum":
+            return jnp.ones((), x.value.dtype), jnp.zeros((), x.weight.dtype)
+        return slopes(x.value, x.weight, whole.weight, whole.mean)
+
+    given = list(map(cotangents, terms, wholes))
+    share, by_weight = given[0]
+    if unit:
+        return Seeds([(jnp.ones_like(share), jnp.zeros_like(by_weight))], share)
+    if len(terms) > 1 or terms[0].dtype.itemsize >= 4:
+        return Seeds(given)
+    # A narrow loss rounds its cotangent, and with it every element the same way.
+    info = jnp.finfo(terms[0].dtype)
+    rounded = lax.reduce_precision(share, info.nexp, info.nmant)
+    rounded = jnp.where(share == 0, 0, jnp.maximum(rounded, float(info.tiny)))
+    return Seeds([(rounded, by_weight)], rules.divide(share, rounded))
+
+
+def stand_ins(empty: Array | None) -> Callable[[Array], Array]:
     """For a microbatch, gives itself, or if it is empty one that is not."""
+    if empty is None:
+        return lambda index: index
     other = jnp.argmin(empty).astype(jnp.int32)
     return lambda index: jnp.where(empty[index], other, index)

@@ -230,6 +230,10 @@ def has_effects(program: Program) -> bool:
     return any(True for _ in _effects(program))
 
 
+def calls_back(program: Program) -> bool:
+    return any(name(eqn) == "io_callback" for eqn in walk(program))
+
+
 def uses_axes(program: Program, axes: Axes) -> bool:
     """Whether it has a collective over one of `axes`."""
     return any(getattr(x, "name", None) in axes for x in _effects(program))

@@ -116,6 +116,18 @@ def sums_products(eqn: Equation) -> bool:
     return name(eqn) in (*products, "reduce_sum", "scatter-add")
 
 
+def divisors(eqn: Equation) -> tuple[int, ...]:
+    """The positions of the operands at whose zero `eqn` has no finite value."""
+    if name(eqn) == "div":
+        return (1,)
+    inverts = name(eqn) == "integer_pow" and eqn.params["y"] < 0
+    return (0,) if inverts or name(eqn) in ("log", "pow", "rsqrt") else ()
+
+
+def is_kernel(eqn: Equation) -> bool:
+    return name(eqn) == "pallas_call"
+
+
 def as_product(eqn: Equation) -> Fun | None:
     """`eqn` as a function of two operands and the dtype of the result."""
     if name(eqn) != "dot_general":

@@ -112,7 +112,7 @@ def options_of(case):
         "skip_empty": {"skip_empty": True},
         "sparse": {"sparse": only("table", True, False)},
         "keep_max": {"keep_max": only("amax", True, False)},
-        "dtype": {"dtype": only("w", jnp.float16)},
+        "dtype": {"dtype": only("w", jnp.bfloat16)},
         "grad_dtype": {"grad_dtype": only("w", jnp.float16)},
         "state": {"state_argnum": name("tokens", 3), "state_reduction": "sum"},
         "aux": {"has_aux": True, "aux_reduction": RULES},
@@ -190,4 +190,4 @@ def test_options_together_equal_the_big_batch(case):
         found = jax.device_get(jax.jit(run)(*args))
     assert_close(found[0], value, 1e-4)
     narrow = case["dtype"] or case["grad_dtype"]
-    assert_close(jaccum.densify(found[1]), grads, 5e-3 if narrow else 1e-4)
+    assert_close(jaccum.densify(found[1]), grads, 2e-2 if narrow else 1e-4)

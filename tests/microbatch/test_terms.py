@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import jaccum
 from tests import support
@@ -154,3 +155,32 @@ def test_a_weight_of_zero_has_its_derivative():
 def test_what_several_terms_cannot_do(call, error, message):
     with pytest.raises(error, match=message):
         call(jaccum.Loss(1.0, 1, "sum") + jaccum.Loss(1.0, 1))
+
+
+def test_a_callback_that_brings_data_is_called_once_a_microbatch():
+    masks = iter(np.float32([[1, 0], [0, 0], [1, 2]]))
+
+    def loss(w, x):
+        mask = io_callback(lambda: next(masks), x, ordered=True)
+        return jaccum.reduce_loss(w * x, mask)
+
+    x = jnp.array([1, 2, np.nan, 4, 5, 7])
+    assert jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1] == 5
+
+
+def test_a_rule_that_divides_by_its_cotangent_makes_no_nan_of_an_empty_microbatch():
+    @jax.custom_vjp
+    def quantized(x):
+        return x
+
+    def backward(_, g):
+        return (jnp.round(g / jnp.abs(g).max()) * jnp.abs(g).max(),)
+
+    quantized.defvjp(lambda x: (x, None), backward)
+
+    def loss(w, x):
+        y, _ = jax.lax.scan(lambda y, _: (quantized(w * y), None), x, length=1)
+        return jaccum.reduce_loss(y, x > 0)
+
+    x = jnp.array([-1.0, 1, 3])
+    assert jaccum.value_and_grad(loss, microbatch_size=1)(jnp.ones(()), x)[1] == 2
