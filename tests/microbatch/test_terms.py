@@ -165,7 +165,7 @@ def test_a_callback_that_brings_data_is_called_once_a_microbatch():
         return jaccum.reduce_loss(w * x, mask)
 
     x = jnp.array([1, 2, np.nan, 4, 5, 7])
-    assert jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1] == 5
+    assert_close(jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1], 5)
 
 
 def test_a_rule_that_divides_by_its_cotangent_makes_no_nan_of_an_empty_microbatch():
