@@ -1,5 +1,7 @@
 """`value_and_grad` beside `optax.microbatch` and the unsplit batch."""
 
+import dataclasses
+
 import jax
 import optax
 
@@ -41,6 +43,9 @@ def models(decoder):
     return {
         "Scanned": decoder.without_checkpoints(),
         "Scanned and checkpointed": decoder,
+        "The same, half the tokens": dataclasses.replace(
+            decoder, length=decoder.length // 2
+        ),
         "Unrolled": decoder.unrolled(),
         "Flax, scanned and checkpointed": FlaxDecoder.like(decoder),
     }
@@ -49,7 +54,7 @@ def models(decoder):
 def cost(target, decoder, row, contestant):
     model = models(decoder)[row]
     lowered = lower(target, model, contestant, MICROBATCHES, size=1)
-    return target.cost(lowered, f"one call {row} {contestant}")
+    return target.cost(lowered, f"one call {row} {contestant}", closes=False)
 
 
 def lower(target, model, contestant, rows, size):

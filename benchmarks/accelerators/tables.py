@@ -92,7 +92,7 @@ def sizes_table(target, decoder, chosen):
 
     def cost(size, contestant):
         lowered = one_call.lower(target, model, contestant, rows, size)
-        return target.cost(lowered, f"sizes {size} {contestant}")
+        return target.cost(lowered, f"sizes {size} {contestant}", closes=False)
 
     def points():
         for sizes, names in [((1, 2, 4, 8), PAIR), ((rows,), ("unsplit",))]:

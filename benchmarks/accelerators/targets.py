@@ -49,14 +49,17 @@ class Target:
     def on_one_device(self, tree):
         return place(tree, NamedSharding(self.mesh(device=1), jax.P()))
 
-    def cost(self, lowered, label, calls=1):
-        """Compiles a program, and counts `calls` of it, of which the last closes."""
+    def cost(self, lowered, label, calls=1, closes=True):
+        """Compiles a program, and counts `calls` of it, of which the last `closes`.
+
+        The only conditional in one call's loop clears a batch that is all padding.
+        """
         compiled = lowered.compile()
         if self.dump:
             name = "-".join(re.findall(r"\w+", f"{self.name} {label}".lower()))
             self.dump.mkdir(parents=True, exist_ok=True)
             (self.dump / f"{name}.hlo").write_text(compiled.as_text())
-        idle, closing = hlo.work(compiled), hlo.work(compiled, closing=True)
+        idle, closing = hlo.work(compiled), hlo.work(compiled, closing=closes)
         pairs = zip(idle, closing, strict=True)
         total = hlo.Work(*((calls - 1) * a + b for a, b in pairs))
         return Cost(
