@@ -113,3 +113,8 @@ def assert_close(actual, expected, tol=1e-5):
 
 def assert_same(actual, expected):
     chex.assert_trees_all_equal(*jax.device_get((actual, expected)))
+
+
+def memory_spaces(fun, *args):
+    """Where `fun` puts its results. JAX 0.10's CPU back end has it in types alone."""
+    return {x.memory_space for x in jax.make_jaxpr(fun)(*args).out_avals}

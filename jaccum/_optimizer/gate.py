@@ -165,10 +165,15 @@ def _branch(run: Array, closing: Branch, idle: Branch) -> ArrayTree:
     """`closing() if run else idle()`, arranged so that the idle side copies nothing.
 
     On a GPU, XLA copies the sums on every idle call unless that side comes second. On a
-    CPU, an optimizer that cannot work in place, such as Lion, needs copies. The inner
-    conditional gives them a branch that never runs.
+    CPU it has to come first, and an optimizer that cannot work in place, such as Lion,
+    needs copies. The inner conditional gives them a branch that never runs.
     """
-    return lax.cond(~run, idle, lambda: lax.cond(run, closing, idle))
+    idle = jax.jit(idle)  # Traced once, for all of its places.
+    nested = jax.jit(lambda: lax.cond(run, closing, idle))
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(run, nested, idle),
+        default=lambda: lax.cond(~run, idle, nested),
+    )
 
 
 def _after(state: ArrayTree, true: Array, sums: list[Array]) -> ArrayLike:

@@ -58,7 +58,13 @@ def test_the_state_stays_in_host_memory():
         support.make_mesh(data=1), jax.P(), memory_kind="pinned_host"
     )
     state = jax.device_put(jaccum.init(jnp.zeros(2)), host)
-    state = jaccum.apply(jaccum.apply(state, np.ones(2)), np.full(2, 3.0))
-    grads, _, state = jaccum.take(state)
-    np.testing.assert_array_equal(grads, [2, 2])
-    assert state.sum.sharding.memory_kind == "pinned_host"
+
+    def window(state):
+        return jaccum.take(
+            jaccum.apply(jaccum.apply(state, np.ones(2)), np.full(2, 3.0))
+        )
+
+    np.testing.assert_array_equal(window(state)[0], [2, 2])
+    assert support.memory_spaces(lambda s: window(s)[2], state) == {
+        jax.memory.Space.Host
+    }

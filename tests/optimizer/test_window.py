@@ -199,11 +199,12 @@ def test_the_state_stays_in_host_memory():
     mesh = support.make_mesh(data=1)
     host = jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host")
     state = jax.device_put(tx.init(PARAMS), host)
+    spaces = support.memory_spaces(lambda s: tx.update(PARAMS, s)[1], state)
     for value in (1, 5):
         updates, state = tx.update(full(value), state, value=1.0)
     expected = inner.update(full(3) | {"scale": jnp.full(2, 5.0)}, inner.init(PARAMS))
     assert_close((updates, state.inner_state), expected)
-    assert {x.sharding.memory_kind for x in jax.tree.leaves(state)} == {"pinned_host"}
+    assert spaces == {jax.memory.Space.Host}
 
 
 @pytest.mark.parametrize(("reduction", "expected"), [("mean", -5), ("sum", -13)])

@@ -243,9 +243,10 @@ def test_parameters_and_state_stay_in_host_memory(windowed):
     host = jax.NamedSharding(
         support.make_mesh(data=1), jax.P(), memory_kind="pinned_host"
     )
-    *carry, _ = step(*jax.device_put((ONE, step.init(ONE)), host), np.full(2, 3.0))
-    assert float(carry[0]) == -2
-    assert {x.sharding.memory_kind for x in jax.tree.leaves(carry)} == {"pinned_host"}
+    given = *jax.device_put((ONE, step.init(ONE)), host), np.full(2, 3.0)
+    assert float(step(*given)[0]) == -2
+    spaces = support.memory_spaces(lambda *given: step(*given)[:2], *given)
+    assert spaces == {jax.memory.Space.Host}
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="The bound is the CPU's.")
