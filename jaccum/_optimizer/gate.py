@@ -45,7 +45,9 @@ def replace(
     """
     # A CPU would store the quotient in a temporary, so it divides first, in place.
     sums = vary_like(sums, jax.eval_shape(divide, sums))
-    sums = lax.platform_dependent(sums, cpu=_in_place(run, divide), default=_same)
+    sums = lax.platform_dependent(
+        sums, cpu=lambda x: _branch(run, lambda: divide(x), lambda: x), default=_same
+    )
 
     @jax.jit  # Traced once, for both its types and its branch.
     def closing() -> ArrayTree:
