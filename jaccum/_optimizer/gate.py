@@ -4,8 +4,7 @@ Speed here is decided by XLA's buffer assignment. `tests/test_compiled.py` holds
 CPU's temporaries, and `benchmarks/optimizer.py` its times.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +15,8 @@ from jaccum._base import mapped
 from jaccum._base.arrays import vary_like
 from jaccum._base.types import ArrayTree, Axis, DType, Shaped, Total
 from jaccum._core import sums as _sums
+from jaccum._programs import jaxprs
 from jaccum._rows.slices import is_slices
-
-if TYPE_CHECKING:
-    from jax.extend.core import Jaxpr
 
 Branch = Callable[[], ArrayTree]
 Change = Callable[[ArrayTree], ArrayTree]
@@ -101,7 +98,7 @@ def emit(
     sums = vary_like(sums, jax.eval_shape(fill, sums))
     program, (update_types, kept_types) = jax.make_jaxpr(close, return_shape=True)(sums)
     early: dict[str, Change] = {"cpu": fill}
-    if _reduces(program.jaxpr):
+    if jaxprs.shrinks(jaxprs.program(program)):
         early["cuda"] = _in_place(run, fill)
     sums = lax.platform_dependent(sums, default=_same, **early)
     types, structure = jax.tree.flatten_with_path(update_types, is_slices)
@@ -150,17 +147,6 @@ def _in_place(run: Array, change: Change) -> Change:
     temporary.
     """
     return lambda tree: lax.cond(~run, _same, change, tree)
-
-
-def _reduces(program: "Jaxpr") -> bool:
-    """Whether any operation makes a smaller array of a larger one, as a norm does."""
-    from jax.extend.core import subjaxprs
-
-    def size(variables: Sequence[Shaped]) -> int:
-        return max((getattr(x.aval, "size", 0) for x in variables), default=0)
-
-    shrinks = (0 < size(eqn.outvars) < size(eqn.invars) for eqn in program.eqns)
-    return any(shrinks) or any(map(_reduces, subjaxprs(program)))
 
 
 def _branch(run: Array, closing: Branch, idle: Branch) -> ArrayTree:

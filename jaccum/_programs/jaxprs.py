@@ -230,6 +230,15 @@ def has_effects(program: Program) -> bool:
     return any(True for _ in _effects(program))
 
 
+def shrinks(program: Program) -> bool:
+    """Whether any operation makes a smaller array of a larger one, as a norm does."""
+
+    def size(atoms: Sequence[Variable]) -> int:
+        return max((getattr(x.aval, "size", 0) for x in atoms), default=0)
+
+    return any(0 < size(eqn.outvars) < size(eqn.invars) for eqn in walk(program))
+
+
 def calls_back(program: Program) -> bool:
     return any(name(eqn) == "io_callback" for eqn in walk(program))
 

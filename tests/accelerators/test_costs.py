@@ -37,7 +37,6 @@ def test_train_step_adds_into_the_window(target):
     assert ours.temporaries < temporaries * peer.temporaries
 
 
-@pytest.mark.xfail(reason="On this model it is 4.7x on an H100, and 1.4x on a v5p.")
 def test_without_axis_name_no_more_is_communicated_than_by_optax(target):
     ours, peer = both(meshes, target, "No `axis_name`, unrolled", SHALLOW)
     assert ours.communicated <= 1.05 * peer.communicated
