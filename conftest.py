@@ -12,6 +12,8 @@ import jaccum.testing
 jaccum.testing.set_virtual_cpus_to_at_least(4)
 # Accelerators multiply float32 matrices in less precision than the tolerances allow.
 jax.config.update("jax_default_matmul_precision", "highest")
+# The tests spend their time compiling. This spares LLVM's passes, and keeps XLA's.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)

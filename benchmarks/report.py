@@ -17,7 +17,7 @@ KEEP_MEMORY = {
 }
 COMPILED = {
     "h100": ["one-call", "many-calls", "meshes", "fit"],
-    "v5p": ["one-call", "many-calls", "meshes", "sizes"],
+    "v5p": ["one-call", "many-calls", "meshes"],
 }
 TIMED = [
     "optimizer",

@@ -9,6 +9,7 @@ import jax
 import jaccum
 from benchmarks import hlo
 from benchmarks.accelerators import many_calls, meshes, one_call
+from benchmarks.accelerators.decoder import SMALL
 from benchmarks.harness import gib, table
 
 PAIR = ("jaccum", "optax")
@@ -74,7 +75,9 @@ def many_calls_table(target, decoder, chosen):
     )
 
 
-def meshes_table(target, decoder, chosen):
+def meshes_table(target, _, chosen):
+    decoder = SMALL  # Twenty programs of the full size would take long to compile.
+
     def cells(row, costs):
         gradient = hlo.nbytes(meshes.model_of(decoder, row).params())
         sent = _cells(costs, "communicated", lambda n: f"{n / gradient:.2f}")
@@ -85,23 +88,6 @@ def meshes_table(target, decoder, chosen):
         ["Form", "Gradients communicated: jaccum", "optax", "Peak: jaccum", "optax"],
         (cells(*row) for row in rows),
     )
-
-
-def sizes_table(target, decoder, chosen):
-    model, rows = decoder.without_checkpoints(), 16
-
-    def cost(size, contestant):
-        lowered = one_call.lower(target, model, contestant, rows, size)
-        return target.cost(lowered, f"sizes {size} {contestant}", closes=False)
-
-    def points():
-        for sizes, names in [((1, 2, 4, 8), PAIR), ((rows,), ("unsplit",))]:
-            for size, costs in chosen.costs(cost, sizes, names):
-                for name, found in zip(names, costs, strict=True):
-                    if found:
-                        yield name, size, target.show(found.work), gib(found.peak)
-
-    table(["Contestant", "Rows at once", target.quantity, "Peak memory"], points())
 
 
 def fit_table(target, decoder, chosen):
@@ -120,8 +106,7 @@ def fit_table(target, decoder, chosen):
         tried = f"{lower.cache_info().currsize} of {len(sizes)}"
         return size, gib(hlo.peak(lower(size).compile())), gib(target.memory), tried
 
-    models = {"Scanned": decoder.without_checkpoints()}
-    models["Scanned and checkpointed"] = decoder
+    models = {"Scanned and checkpointed": decoder}
     rows = chosen.costs(lambda row, _: fit(models[row]), models, ("jaccum",))
     table(
         ["Layers", "Size found", "Its peak memory", "Budget", "Sizes compiled"],
@@ -133,6 +118,5 @@ SECTIONS = {
     "one-call": one_call_table,
     "many-calls": many_calls_table,
     "meshes": meshes_table,
-    "sizes": sizes_table,
     "fit": fit_table,
 }

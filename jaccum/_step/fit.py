@@ -17,8 +17,8 @@ def fit_microbatch_size(
 ) -> int:
     """Finds the largest of `sizes` whose program fits one device's memory.
 
-    It compiles a few sizes, by bisection, and runs none, so it cannot run out of memory.
-    It assumes that memory grows with the size; the one it returns always fits.
+    It compiles a few sizes, by bisection, and runs none, so it cannot run out of
+    memory. It assumes that memory grows with the size; the one it returns always fits.
 
     A program needs its arguments, results, temporaries and code, with donated buffers
     counted once. Other arrays that you keep on the device are not counted: pass a

@@ -13,6 +13,7 @@ COMPILER = os.environ.get("JACCUM_COMPILER")
 if COMPILER:
     from benchmarks.accelerators.targets import TARGETS
 
+    jax.config.update("jax_disable_most_optimizations", False)
     if COMPILER not in TARGETS:
         raise pytest.UsageError(f"JACCUM_COMPILER must be one of {list(TARGETS)}.")
 else:
