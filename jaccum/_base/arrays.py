@@ -85,7 +85,9 @@ def full_like(
     sharding = explicit_sharding(like)
     if unreduced(like):
         return jnp.zeros(shape, dtype, out_sharding=sharding)
-    full = lax.broadcast(jnp.array(value, dtype), shape, out_sharding=sharding)
+    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    scalar = jnp.zeros((), dtype) if is_key else jnp.array(value, dtype)
+    full = lax.broadcast(scalar, shape, out_sharding=sharding)
     return mapped.vary(full, mapped.varying(like))
 
 

@@ -14,7 +14,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaccum._base import checks, mapped
-from jaccum._base.arrays import along_rows, at_least_float32
+from jaccum._base.arrays import along_rows, at_least_float32, nan_if
 from jaccum._base.types import AxisName, Leaf, PyTree
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
@@ -200,6 +200,8 @@ def reduce_loss(
     losses = losses.astype(at_least_float32(losses.dtype))
     weights = _spread(1 if weights is None else weights, losses)
     total, weight = jnp.sum(rules.weigh(losses, weights)), jnp.sum(weights)
+    if reduction is ReduceOp.SUM:  # Signed weights that cancel are not an empty mask.
+        weight = nan_if((weight == 0) & jnp.any(weights != 0), weight)
     return Loss(rules.of_reduction(reduction).finish(total, weight), weight, reduction)
 
 

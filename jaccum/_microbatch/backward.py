@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jaccum._base import arrays, mapped
-from jaccum._base.types import ArrayTree, Leaf, PyTree, Shaped
+from jaccum._base.types import ArrayTree, Fun, Leaf, PyTree, Shaped
 from jaccum._microbatch.call import Inputs
 from jaccum._microbatch.model import Model
 from jaccum._microbatch.outputs import Result
@@ -44,13 +44,13 @@ class Backward:
             outputs = result.outputs
             return [(outputs[i].value, outputs[i].weight) for i in targets.outputs]
 
-        def both(inputs: Inputs, cotangents: list[ArrayTree]) -> PyTree:
+        def both(run: Fun, inputs: Inputs, cotangents: list[ArrayTree]) -> PyTree:
             def apply(tables: dict[str, Array], dense: ArrayTree) -> PyTree:
                 new = dense[0] | {i: tables[k] for i, k in targets.tables.items()}
                 shared = [new.get(i, x) for i, x in enumerate(inputs.shared)]
                 rows = [dense[1].get(i, x) for i, x in enumerate(inputs.rows)]
                 given = inputs._replace(shared=shared, rows=rows)
-                result = model.apply(size, given, new.keys())
+                result = run(size, given, new.keys())
                 return seeded(result), result
 
             tables = {k: inputs.shared[i] for i, k in targets.tables.items()}
@@ -67,7 +67,7 @@ class Backward:
             ]
 
         cotangents = seeded(model.result_types(size))
-        whole = model.derive(size, both, cotangents)
+        whole = model.differentiate(size, both, cotangents)
         self.result, self.grads = whole.types()
         self._seeds = seeded(self.result)
         self._result, self._grads = whole.structure.children()

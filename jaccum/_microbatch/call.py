@@ -10,9 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import GetAttrKey
 
 from jaccum._base import checks, jit
-from jaccum._base.types import Fun, Leaf, PyTree
+from jaccum._base.types import Fun, Leaf, Path, PyTree
 from jaccum._microbatch import keys
 from jaccum._microbatch.settings import Argument, Settings
 from jaccum._rows.slices import is_sparse
@@ -114,6 +115,7 @@ class Call:
             for k in sorted(given, key=lambda k: k != self._first)
         }
         self._order = list(given)
+        self._shared = [k for k in given if roles.get(k, "shared") == "shared"]
         self.num_rows = self._count_rows()
 
     def _roles(self, given: dict[Argument, PyTree]) -> dict[Argument, str]:
@@ -224,15 +226,27 @@ class Call:
         return structure.unflatten(next(new) if jit.is_data(x) else x for x in leaves)
 
     def run(self, inputs: Inputs) -> tuple[PyTree, list[tuple[str, Leaf, Leaf]]]:
-        """Calls `fun`. Also lists the arrays of argument 0 that it has replaced."""
+        """Calls `fun`. Also lists the arrays whose replacement it would lose.
+
+        They are those of argument 0, and the attributes of objects that pass through.
+        """
         given = {k: self._rebuild(k, inputs) for k in self._order}
-        before = dict(jax.tree.leaves_with_path(given.get(self._first)))
+
+        def watched() -> dict[tuple[Argument, Path], Leaf]:
+            return {
+                (k, path): x
+                for k in self._shared
+                for path, x in jax.tree.leaves_with_path(given[k])
+                if jit.is_data(x) and checks.is_array(x)
+                if k == self._first or any(isinstance(s, GetAttrKey) for s in path)
+            }
+
+        before = watched()
         args = [x for k, x in given.items() if isinstance(k, int)]
         kwargs = {k: x for k, x in given.items() if isinstance(k, str)}
         result = self.settings.fun(*args, **kwargs)
         return result, [
-            (checks.leaf_name(label(self._first), path), before[path], x)
-            for path, x in jax.tree.leaves_with_path(given.get(self._first))
-            if checks.is_array(before.get(path)) and checks.is_array(x)
-            if x is not before[path]
+            (checks.leaf_name(label(k), path), before[k, path], x)
+            for (k, path), x in watched().items()
+            if x is not before.get((k, path), x)
         ]

@@ -117,8 +117,7 @@ def _pull_back(
     ]
     ways += [split.along(model.call.row_axes[i]) for i in targets.rows]
     guarded = not model.uses_axes(replica.axes) and all(
-        tally.like.may_be_empty
-        and mapped.varying(tally.like.weight) <= mapped.varying(x)
+        tally.like.may_be_empty and weights.varying([tally.like]) <= mapped.varying(x)
         for tally, *_ in seeds
         for x in types
     )
@@ -129,7 +128,7 @@ def _pull_back(
         given = [
             _seeds(*seed, x, part.index) for seed, x in zip(seeds, outputs, strict=True)
         ]
-        keep = ~weights.is_empty(outputs) if guarded and outputs else None
+        keep = ~weights.adds_nothing(outputs) if guarded and outputs else None
         grads = passes[part.size].backward(
             saved, given, dict(enumerate(totals[:count])), keep
         )

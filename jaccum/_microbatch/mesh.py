@@ -95,7 +95,9 @@ def run(
     split = batch.plan(call, mesh, over)
 
     def attempt(view: views.View) -> tuple[Model, ArrayTree, ArrayTree]:
-        model = Model(call, split, view, uncast)
+        trace = functools.partial(Model, call, split, view, uncast)
+        is_nested = over and mapped.checked(mesh.manual_axes)
+        model = _without_checks(over, trace) if is_nested else trace()
 
         def replica(inputs: Inputs, own: ArrayTree) -> tuple[ArrayTree, ArrayTree]:
             if axes:
@@ -112,6 +114,21 @@ def run(
             return model, *_map_over(over, replica, model, own)
 
     return views.first_that_works(mesh, over, attempt)
+
+
+def _without_checks(axes: Axes, trace: Callable[[], Model]) -> Model:
+    """Traces a model as `_map_over` runs it, whatever the caller's map checks."""
+    models = []
+    jax.eval_shape(
+        jax.shard_map(
+            lambda: models.append(trace()),
+            in_specs=(),
+            out_specs=None,
+            axis_names=set(axes),
+            check_vma=False,
+        )
+    )
+    return models[0]
 
 
 def _map_over(axes: Axes, fun: Fun, model: Model, own: ArrayTree) -> ArrayTree:

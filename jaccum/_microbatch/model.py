@@ -4,6 +4,7 @@ The loop needs it forwards, backwards and without its side effects. All three co
 the one trace, so Python sees no more calls than there are sizes.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Collection
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 
 from jaccum._base import arrays
 from jaccum._base.types import Axes, Fun, PyTree, Shaped
@@ -197,6 +199,28 @@ class Model:
             for i, dtypes in self._casts.items()
         }
         return Traced(*self.view.derive(fun, given._replace(narrow=narrow), *types))
+
+    def differentiate(self, size: int, fun: Fun, *types: PyTree) -> Traced:
+        """Derives `fun(run, inputs, ...)`, which differentiates a `run` like `apply`.
+
+        A custom derivative's rule may close over the model's own values. Those ended
+        with their trace, so such a model is called again.
+        """
+        replayed = functools.partial(fun, self.apply)
+        if not self.call.settings.has_loss:  # A new call hides what it closes over.
+            return self.derive(size, replayed, *types)
+        with contextlib.suppress(jax.errors.UnexpectedTracerError):
+            traced = self.derive(size, replayed, *types)
+            if not any(
+                isinstance(x, Tracer) for x in traced.program.constants.values()
+            ):
+                return traced
+
+        def call_again(size: int, inputs: Inputs, _: Collection[int]) -> Result:
+            returned = self.call.run(inputs)[0]
+            return outputs.read(self.call, returned, size * self.split.shards)
+
+        return self.derive(size, functools.partial(fun, call_again), *types)
 
     @functools.cached_property
     def forward(self) -> dict[int, Traced]:

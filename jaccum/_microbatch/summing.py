@@ -90,7 +90,7 @@ class Summing:
         means = [x.weight for x in terms if x.is_loss and x.rule == "mean"]
         grads = parameters.tree(self._model.call, self._params, self._grads)
         align.refuse_presummed(grads, mapped.varying(means))
-        own = mapped.varying([x.weight for x in terms])
+        own = weights.varying(terms)
         shared = any(not own <= mapped.varying(x) for x in self._grads)
         return all(x.may_be_empty for x in terms) and not shared
 
@@ -115,7 +115,7 @@ class Summing:
             or self._model.has_effects
             or any(x.sparse or x.keep_max for x in self._params)
             or any(x.is_loss or x.rule != "mean" for x in aux)
-            or any(x.rule != "mean" for x in self.types.terms if aux)
+            or any(x.rule != "mean" for x in self.types.terms)
         )
 
     def _weigh(self, inputs: Inputs, estimate: bool, in_call: bool) -> _Plan:
@@ -210,7 +210,8 @@ class Summing:
             cotangents = rules.fill(cotangents, plan.replaced[part.index], 0)
         weight = factor
         if self._guarded and plan.skipped is None and plan.replaced is None:
-            keep = ~weights.everywhere(weights.is_empty(result.terms), self._in_step)
+            empty = weights.adds_nothing(result.terms)
+            keep = ~weights.everywhere(empty, self._in_step)
             weight = keep if factor is None else rules.weigh(factor, keep)
         stored = weight
         if into and outputs[0].rule == "mean":

@@ -48,7 +48,8 @@ class View:
             return aval.update(sharding=aval.sharding.update(spec=spec), **fields)
         spec = spec if mesh else localize.without(spec, self.axes)
         sharding = NamedSharding(mesh or self.local_mesh, spec)
-        return aval.update(sharding=sharding, **fields)
+        unchecked = aval.manual_axis_type.update(varying=frozenset())
+        return aval.update(sharding=sharding, manual_axis_type=unchecked, **fields)
 
     def type_of(self, x: Shaped) -> Shaped:
         return self._retype(jax.typeof(x), self.stand_in)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaccum._base import mapped
-from jaccum._base.types import ArrayTree, Axes
+from jaccum._base.types import ArrayTree, Axes, Axis
 from jaccum._core import rules
 from jaccum._core.loss import slopes
 from jaccum._microbatch.call import Inputs
@@ -38,6 +38,17 @@ class Whole(NamedTuple):
 
 def is_empty(terms: Sequence[Output]) -> Array:
     return functools.reduce(operator.and_, (x.weight == 0 for x in terms))
+
+
+def adds_nothing(terms: Sequence[Output]) -> Array:
+    """Like `is_empty`, but a sum's value counts whatever its weight."""
+    sums = (~(jnp.abs(x.value) > 0) for x in terms if x.rule == "sum")
+    return functools.reduce(operator.and_, sums, is_empty(terms))
+
+
+def varying(terms: Sequence[Output]) -> frozenset[Axis]:
+    """The checked axes over which `adds_nothing` may differ."""
+    return mapped.varying([x if x.rule == "sum" else x.weight for x in terms])
 
 
 def everywhere(flags: Array, axes: Axes) -> Array:

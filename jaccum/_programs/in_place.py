@@ -17,6 +17,7 @@ from jaccum._core import rules
 from jaccum._programs import jaxprs, primitives, terms
 from jaccum._programs.jaxprs import Equation, Program
 from jaccum._programs.terms import Route, Terms
+from jaccum._rows.slices import widen
 
 _SUM = rules.Sum()
 _NOTHING = object()  # In place of a loop's accumulator, which the sum has taken over.
@@ -157,7 +158,9 @@ class _Adder:
             if route and primitives.is_update(eqn) and found.is_zero(eqn.invars[0]):
                 whole, x, *starts = inputs
                 room = [a - b for a, b in zip(whole.shape, x.shape, strict=True)]
-                starts = {a: jnp.clip(starts[a], 0, n) for a, n in enumerate(room) if n}
+                starts = {
+                    a: jnp.clip(widen(starts[a]), 0, n) for a, n in enumerate(room) if n
+                }
                 if route.in_blocks and route.has_parts(starts):
                     return [self.add(route.part(starts), x)]
         return jaxprs.bind(eqn, inputs)
@@ -219,7 +222,7 @@ class _Adder:
             for i, route in routes.items()
             if i < count and route.in_blocks and _accumulates(body, first + i, i, route)
         }
-        if not stacked and not carried:
+        if not (stacked or carried) or not scan.options["length"]:
             return jaxprs.bind(eqn, inputs)
         carry = inputs[first : first + count]
         for i, route in carried.items():
