@@ -1,6 +1,6 @@
 """Plants a fault for every public keyword, and lists those that no test notices.
 
-    python -m pytest -p tests.faults -n0
+    python -m pytest -p tests.faults
 
 When a passing test has given a keyword, it is run again with that keyword ignored.
 """
@@ -76,6 +76,7 @@ def watch_all():
         return watched
 
     jaccum.accumulate = with_watched_update
+    with_watched_update(optax.identity(), 1)  # Makes `update`'s keywords known.
 
 
 def pytest_configure():
@@ -99,8 +100,13 @@ def pytest_pyfunc_call(pyfuncitem):
             pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names})
         except (Exception, pytest.fail.Exception):
             noticed.add(planted[0])
+            pyfuncitem.user_properties.append(("noticed", planted[0]))
     planted[0] = None
     return result
+
+
+def pytest_runtest_logreport(report):
+    noticed.update(x for name, x in report.user_properties if name == "noticed")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaccum._base import mapped
-from jaccum._base.types import ArrayTree, Axes, Axis, DType, Shaped
+from jaccum._base.types import ArrayTree, Axes, Axis, DType, MemorySpace, Shaped
 
 
 def promote(*dtypes: DType) -> np.dtype:
@@ -81,7 +81,7 @@ def full_like(
     shape: tuple[int, ...] | None = None,
 ) -> Array:
     """A constant in device memory that is sharded, and varies, as `like` does."""
-    shape, dtype = like.shape if shape is None else shape, dtype or like.dtype
+    shape, dtype = tuple(like.shape if shape is None else shape), dtype or like.dtype
     sharding = explicit_sharding(like)
     if unreduced(like):
         return jnp.zeros(shape, dtype, out_sharding=sharding)
@@ -95,7 +95,7 @@ def is_on_device(x: Shaped) -> bool:
     return mapped.type_of(x).memory_space == jax.memory.Space.Device
 
 
-def to_memory(x: Array, space: jax.memory.Space) -> Array:
+def to_memory(x: Array, space: MemorySpace) -> Array:
     return x if mapped.type_of(x).memory_space == space else jax.device_put(x, space)
 
 

@@ -29,6 +29,9 @@ Shaped: TypeAlias = Any
 DType: TypeAlias = Any
 """A NumPy dtype, one of JAX's scalar types, or the dtype of a random key."""
 
+MemorySpace: TypeAlias = Any
+"""A member of `jax.memory.Space`."""
+
 Fun: TypeAlias = Callable[..., PyTree]
 """A user's function."""
 

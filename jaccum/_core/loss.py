@@ -14,7 +14,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaccum._base import checks, mapped
-from jaccum._base.arrays import along_rows, at_least_float32, nan_if
+from jaccum._base.arrays import along_rows, at_least_float32
 from jaccum._base.types import AxisName, Leaf, PyTree
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
@@ -167,6 +167,11 @@ def _scalar(x: Leaf) -> Leaf:
     return x
 
 
+def is_weightless(weight: Array, reduction: str) -> Array:
+    """Whether a term has nothing in it. A sum whose weights cancel weighs -0.0."""
+    return (weight == 0) & ~(jnp.signbit(weight) & (reduction == "sum"))
+
+
 def is_loss(x: Leaf) -> bool:
     return isinstance(x, Loss)
 
@@ -201,7 +206,7 @@ def reduce_loss(
     weights = _spread(1 if weights is None else weights, losses)
     total, weight = jnp.sum(rules.weigh(losses, weights)), jnp.sum(weights)
     if reduction is ReduceOp.SUM:  # Signed weights that cancel are not an empty mask.
-        weight = nan_if((weight == 0) & jnp.any(weights != 0), weight)
+        weight = jnp.where((weight == 0) & jnp.any(weights != 0), -0.0, weight)
     return Loss(rules.of_reduction(reduction).finish(total, weight), weight, reduction)
 
 

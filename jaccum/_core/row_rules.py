@@ -31,8 +31,13 @@ class Buffered(rules.Rule):
     per_row: bool = False
 
     def add(
-        self, total: RowBuffer, x: Leaf, weight: Array, index: Array | None = None
+        self,
+        total: RowBuffer,
+        x: Leaf,
+        weight: Array | None,
+        index: Array | None = None,
     ) -> RowBuffer:
+        weight = jnp.ones((), total.weights.dtype) if weight is None else weight
         rows = slices.keep_rows(weigh(x, weight), weight > 0)
         return buffer.add(total, merging.merge(rows), weight)
 

@@ -80,13 +80,19 @@ class Backward:
         )
 
     @property
+    def _marks(self) -> list[bool]:
+        late = 2 * len(self._seeds)
+        return [False] * (len(self._backward.inputs) - late) + [True] * late
+
+    @property
     def is_safe_at_zero(self) -> bool:
         """Whether cotangents of zero make no NaN out of finite activations."""
-        count = len(self._backward.inputs)
-        first = count - 2 * len(self._seeds)
-        return not linearity.divides_by(
-            self._backward, [i >= first for i in range(count)]
-        )
+        return not linearity.divides_by(self._backward, self._marks)
+
+    @property
+    def may_inject(self) -> bool:
+        """Whether a custom rule may add a gradient that no cotangent has a part in."""
+        return linearity.adds_to(self._backward, self._marks)
 
     def forward(self, inputs: Inputs) -> tuple[Result, list[Leaf]]:
         """Returns `fun`'s result, and what `backward` needs."""

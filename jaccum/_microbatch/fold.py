@@ -15,10 +15,10 @@ from jaccum._microbatch.model import Model
 
 
 class Microbatch(NamedTuple):
-    """Number `index`, which has `size` rows from each shard."""
+    """One trip of the loop, which has `size` rows from each shard."""
 
     size: int
-    index: Array
+    number: Array
     inputs: Inputs
 
 

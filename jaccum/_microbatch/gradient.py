@@ -40,7 +40,7 @@ def _run(
         varied={x.position for x in params},
         uncast={x.position for x in params if x.sparse},
     )
-    loss, aux = mesh.result(model, values | own_values)
+    loss, aux = mesh.result(model, {**values, **own_values})
     value = [loss]
     value += [] if call.settings.state_argnum is None else [call.state_tree(state)]
     value += [aux] if call.settings.has_aux else []
@@ -177,7 +177,9 @@ def add_to(
         totals = summing.run(given)
         own = terms[0].finish(totals.outputs[0], ())
         weight = arrays.nan_if(~jnp.isfinite(totals.divisor), totals.outputs[0].weight)
-        loss = Loss(getattr(own, "value", own), weight, terms[0].like.rule)
+        loss = Loss(
+            own.value if isinstance(own, Loss) else own, weight, terms[0].like.rule
+        )
         result = (
             {i: totals.grads[i] for i in given},
             _own_grads(params, summing, totals, loss, given),

@@ -30,7 +30,7 @@ def evaluate(
     call = Call(settings, args, kwargs)
     floats = {i for i, x in enumerate(call.inputs.shared) if checks.is_inexact_array(x)}
     model, common, own = mesh.run(call, _on_replica, varied=floats)
-    return mesh.result(model, common | own)[1]
+    return mesh.result(model, {**common, **own})[1]
 
 
 def _on_replica(replica: Replica) -> ArrayTree:
@@ -41,13 +41,13 @@ def _on_replica(replica: Replica) -> ArrayTree:
     def step(totals: list[Running], part: Microbatch) -> ArrayTree:
         outputs = model.forward[part.size](part.inputs).outputs
         added = zip(tallies, totals, outputs, strict=True)
-        return [tally.add(total, x, part.index) for tally, total, x in added], []
+        return [tally.add(total, x, part.number) for tally, total, x in added], []
 
     def run(inputs: Inputs) -> list[Running]:
         start = [tally.start() for tally in tallies]
         return fold(model, model.with_casts(inputs), step, start)[0]
 
-    def forward(given: Inputs) -> ArrayTree:
+    def forward(given: PyTree) -> ArrayTree:
         shared, rows = (
             {
                 i: None
@@ -87,9 +87,10 @@ def _on_replica(replica: Replica) -> ArrayTree:
 
 
 def _seeds(
-    tally: Tally, total: Running, cotangent: Running, x: Output, index: Array
+    seed: tuple[Tally, Running, Running], x: Output, index: Array
 ) -> tuple[Array, Array]:
     """The cotangents of one microbatch's value and weight, from their totals'."""
+    tally, total, cotangent = seed
 
     def add(value: Array, weight: Array) -> ArrayTree:
         part = dataclasses.replace(x, value=value, weight=weight)
@@ -126,7 +127,7 @@ def _pull_back(
         result, saved = passes[part.size].forward(part.inputs)
         outputs = [result.outputs[i] for i in targets.outputs]
         given = [
-            _seeds(*seed, x, part.index) for seed, x in zip(seeds, outputs, strict=True)
+            _seeds(seed, x, part.number) for seed, x in zip(seeds, outputs, strict=True)
         ]
         keep = ~weights.adds_nothing(outputs) if guarded and outputs else None
         grads = passes[part.size].backward(
@@ -135,7 +136,7 @@ def _pull_back(
         for i in range(count, len(grads)):
             grad = grads[i] if keep is None else rules.weigh(grads[i], keep)
             grads[i] = ways[i].add(
-                totals[i], grad.astype(types[i].dtype), None, part.index
+                totals[i], grad.astype(types[i].dtype), None, part.number
             )
         return grads, []
 

@@ -115,6 +115,7 @@ class Model:
         def key(x: Shaped) -> PyTree:
             return x.dtype, x.manual_axis_type, arrays.sharded_over(x)
 
+        returned: list[Shaped] = result.state
         settled = [
             old.update(
                 dtype=new.dtype,
@@ -126,7 +127,7 @@ class Model:
                     key=lambda x: len(x.varying),
                 ),
             )
-            for old, new in zip(self._state, result.state, strict=True)
+            for old, new in zip(self._state, returned, strict=True)
         ]
         changed = list(map(key, self._state)) != list(map(key, settled))
         self._state = settled if changed else self._state
@@ -191,10 +192,10 @@ class Model:
     def derive(self, size: int, fun: Fun, *types: PyTree) -> Traced:
         """Traces `fun(inputs, ...)` where the model was, for use on one replica."""
         given = self._types(size)
+        shared: list[Shaped] = given.shared
         narrow = {
             i: {
-                k: given.shared[i].update(dtype=jnp.dtype(k), weak_type=False)
-                for k in dtypes
+                k: shared[i].update(dtype=jnp.dtype(k), weak_type=False) for k in dtypes
             }
             for i, dtypes in self._casts.items()
         }
@@ -247,6 +248,10 @@ class Model:
     @property
     def has_effects(self) -> bool:
         return any(jaxprs.has_effects(x.program) for x in self._traced.values())
+
+    @property
+    def has_custom_vjp(self) -> bool:
+        return any(jaxprs.has_custom_vjp(x.program) for x in self._traced.values())
 
     def uses_axes(self, axes: Axes) -> bool:
         """Whether `fun` may exchange values over `axes`, so that replicas keep step."""

@@ -136,7 +136,7 @@ def transform(
     assert fun is not None
     new = jax.tree.structure(call.params).flatten_up_to(align.align(given, fun(given)))
 
-    def replace(x: Parameter, old: Leaf, value: Array) -> Leaf:
+    def replace(x: Parameter, old: Leaf, value: Leaf) -> Leaf:
         value = jnp.zeros_like(value) if new[x.leaf] is None else new[x.leaf]
         return old.with_values(value) if x.sparse else slices.to_dense(value)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaccum._base import arrays, checks, mapped
-from jaccum._base.types import Axes, Leaf
+from jaccum._base.types import Axes, Leaf, MemorySpace
 from jaccum._microbatch import batch
 from jaccum._microbatch.call import Call
 from jaccum._programs import localize
@@ -21,7 +21,7 @@ class Place:
     """A gradient's sharding, if it is given or typed, and its memory space."""
 
     sharding: NamedSharding | None
-    space: jax.memory.Space
+    space: MemorySpace
     is_given: bool = False
 
     @property
@@ -134,7 +134,7 @@ def gather(stack: Array, place: Place, axes: Axes) -> Array:
     cuts = [_cut(names, axes) for names in arrays.partitions(spec)]
     before = PartitionSpec(axes, *(a or None for a, _ in cuts))
     after = PartitionSpec(*(a + b or None for a, b in cuts))
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         if mesh.explicit_axes:
             stack = jax.sharding.reshard(
                 stack, localize.without(before, mesh.auto_axes)

@@ -84,6 +84,13 @@ class Summing:
         # Replicas that exchange values must all run a microbatch, or all leave it out.
         self._in_step = replica.axes if model.uses_axes(replica.axes) else ()
         self._guarded = self._can_be_empty()
+        # A gradient that a rule adds by itself has to be weighed like the loss's.
+        self._injects = (
+            count == 1
+            and not any(x.keep_max for x in params)
+            and model.has_custom_vjp
+            and self._passes[split.size].may_inject
+        )
 
     def _can_be_empty(self) -> bool:
         terms = self.types.terms
@@ -111,6 +118,7 @@ class Summing:
         return self._passes[self._model.split.size].is_safe_at_zero and not (
             self._model.split.rest
             or self._settings.transform
+            or self._injects
             or self.types.state
             or self._model.has_effects
             or any(x.sparse or x.keep_max for x in self._params)
@@ -197,17 +205,19 @@ class Summing:
         result, saved = self._passes[part.size].forward(part.inputs)
         outputs, count = result.outputs, len(result.terms)
         if plan.replaced is not None:
-            outputs = rules.fill(outputs, plan.replaced[part.index], 0)
+            outputs = rules.fill(outputs, plan.replaced[part.number], 0)
         added = zip(self.tallies, totals[1], outputs, strict=True)
-        running = [tally.add(total, x, part.index) for tally, total, x in added]
+        running = [tally.add(total, x, part.number) for tally, total, x in added]
         axes = self._replica.axes
         wholes = plan.wholes or [
             weights.over_batch(x, axes, estimate) for x in running[:count]
         ]
 
-        cotangents, factor = weights.seeds(outputs[:count], wholes, plan.unit)
+        cotangents, factor = weights.seeds(
+            outputs[:count], wholes, plan.unit or self._injects, constant=plan.unit
+        )
         if plan.replaced is not None:
-            cotangents = rules.fill(cotangents, plan.replaced[part.index], 0)
+            cotangents = rules.fill(cotangents, plan.replaced[part.number], 0)
         weight = factor
         if self._guarded and plan.skipped is None and plan.replaced is None:
             empty = weights.adds_nothing(result.terms)
@@ -234,6 +244,6 @@ class Summing:
                 grads[i] = rules.weigh(grads[i], factor)
             if i not in sums:
                 own = stored if i in into else weight
-                grads[i] = self.rules[i].add(totals[0][i], grads[i], own, part.index)
+                grads[i] = self.rules[i].add(totals[0][i], grads[i], own, part.number)
             grads[i] = grads[i] if i in into else self._shard(x, grads[i])
         return (grads, running), result.state

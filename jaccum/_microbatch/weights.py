@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaccum._base import mapped
 from jaccum._base.types import ArrayTree, Axes, Axis
 from jaccum._core import rules
-from jaccum._core.loss import slopes
+from jaccum._core.loss import is_weightless, slopes
 from jaccum._microbatch.call import Inputs
 from jaccum._microbatch.fold import Microbatch, fold
 from jaccum._microbatch.model import Model
@@ -37,7 +37,9 @@ class Whole(NamedTuple):
 
 
 def is_empty(terms: Sequence[Output]) -> Array:
-    return functools.reduce(operator.and_, (x.weight == 0 for x in terms))
+    return functools.reduce(
+        operator.and_, (is_weightless(x.weight, x.rule) for x in terms)
+    )
 
 
 def adds_nothing(terms: Sequence[Output]) -> Array:
@@ -71,11 +73,14 @@ def survey(
                 for a, b in zip(part.inputs.state, state, strict=True)
             ]
         terms = zip(tallies, totals[0], result.terms, strict=True)
-        running = [tally.add(total, x, part.index) for tally, total, x in terms]
-        return (running, flags.add(totals[1], empty, None, part.index)), state
+        running = [tally.add(total, x, part.number) for tally, total, x in terms]
+        return (running, flags.add(totals[1], empty, None, part.number)), state
 
     running = [tally.start() for tally in tallies]
-    start = running, flags.start(is_empty(running))
+    start = (
+        running,
+        flags.start(functools.reduce(operator.and_, (x.weight == 0 for x in running))),
+    )
     with jax.named_scope("jaccum.weights"):
         return fold(model, inputs, step, start)[0]
 
@@ -99,8 +104,10 @@ class Seeds(NamedTuple):
     factor: Array | None = None
 
 
-def seeds(terms: Sequence[Output], wholes: Sequence[Whole], unit: bool) -> Seeds:
-    """With `unit`, the gradient is the microbatch's own, and weights are constants."""
+def seeds(
+    terms: Sequence[Output], wholes: Sequence[Whole], unit: bool, constant: bool
+) -> Seeds:
+    """With `unit` the gradient is the microbatch's own. Weights may be `constant`."""
 
     def cotangents(x: Output, whole: Whole) -> tuple[Array, Array]:
         if x.rule == "sum":
@@ -110,7 +117,10 @@ def seeds(terms: Sequence[Output], wholes: Sequence[Whole], unit: bool) -> Seeds
     given = list(map(cotangents, terms, wholes))
     share, by_weight = given[0]
     if unit:
-        return Seeds([(jnp.ones_like(share), jnp.zeros_like(by_weight))], share)
+        by_weight = (
+            jnp.zeros_like(share) if constant else rules.divide(by_weight, share)
+        )
+        return Seeds([(jnp.ones_like(share), by_weight)], share)
     if len(terms) > 1 or terms[0].dtype.itemsize >= 4:
         return Seeds(given)
     # A narrow loss rounds its cotangent, and with it every element the same way.

@@ -239,6 +239,10 @@ def shrinks(program: Program) -> bool:
     return any(0 < size(eqn.outvars) < size(eqn.invars) for eqn in walk(program))
 
 
+def has_custom_vjp(program: Program) -> bool:
+    return any(name(eqn).startswith("custom_vjp") for eqn in walk(program))
+
+
 def calls_back(program: Program) -> bool:
     return any(name(eqn) == "io_callback" for eqn in walk(program))
 

@@ -64,7 +64,9 @@ def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
 
     def retype(x: Leaf) -> Leaf:
         if isinstance(x, NamedSharding):
-            return x.update(mesh=local_mesh(x.mesh), spec=without(x.spec, axes))
+            return x.update(
+                mesh=local_mesh(x.mesh.abstract_mesh), spec=without(x.spec, axes)
+            )
         if isinstance(x, AbstractMesh):
             return local_mesh(x)
         inner = getattr(x, "jaxpr", x)

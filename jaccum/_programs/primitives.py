@@ -36,6 +36,10 @@ def float_cast(eqn: Equation) -> DType:
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else None
 
 
+def adds(eqn: Equation) -> bool:
+    return name(eqn) in ("add", "add_any", "sub")
+
+
 def is_addition(eqn: Equation) -> bool:
     shapes = {x.aval.shape for x in eqn.invars} if "add" in name(eqn) else ()
     return name(eqn) in ("add", "add_any") and len(shapes) == 1

@@ -122,7 +122,7 @@ def through_window(
         own: WindowState, params: PyTree, grads: ArrayTree, loss: Loss
     ) -> WindowState:
         mean = loss.reduction is ReduceOp.MEAN
-        weight = loss.weight if mean else (loss.weight != 0) | (abs(loss.value) > 0)
+        weight = loss.weight if mean else 1  # A sum counts whatever it weighs.
         offered = Offer(align.align(own.grad_sum, grads), weight=weight)
         return window.add(own, window.screen(own, offered, params), loss.value)
 

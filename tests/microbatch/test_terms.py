@@ -184,3 +184,15 @@ def test_a_rule_that_divides_by_its_cotangent_makes_no_nan_of_an_empty_microbatc
 
     x = jnp.array([-1.0, 1, 3])
     assert jaccum.value_and_grad(loss, microbatch_size=1)(jnp.ones(()), x)[1] == 2
+
+
+def test_a_gradient_that_a_rule_injects_counts_once():
+    attach = jax.custom_vjp(lambda x, auxiliary: x)
+    attach.defvjp(lambda x, _: (x, None), lambda _, g: (g, jnp.ones(())))
+
+    def loss(w, x):
+        return jaccum.reduce_loss(attach(w * x, w**2), w + x)
+
+    args = jnp.ones(()), jnp.arange(4.0)
+    expected = jax.grad(lambda *args: loss(*args).value)(*args)
+    assert_close(jaccum.value_and_grad(loss, microbatch_size=2)(*args)[1], expected)
