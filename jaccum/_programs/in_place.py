@@ -110,11 +110,12 @@ class _Adder:
         """Keeps a weighed term, so that its sum gets one plain add at the end.
 
         XLA joins the terms' all-reduces only if they are added to each other, and moves
-        that out of the loop only if nothing but an add follows it.
+        that out of the loop only if nothing but an add follows it. They are added in
+        the program's own dtype, so that XLA treats them as it does a plain gradient.
         """
         x = arrays.to_memory(route.arrange(x), jax.memory.Space.Device)
         if (others := self.pooled.get(route.key)) is not None:
-            dtype = arrays.promote(x.dtype, others.dtype)
+            dtype = arrays.promote(x.dtype, others.dtype, route.added_in or x.dtype)
             x = others.astype(dtype) + arrays.shard_like(x.astype(dtype), others)
         self.pooled[route.key] = x
 

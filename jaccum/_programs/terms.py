@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._base.types import Fun, Leaf, Shaped
+from jaccum._base.types import DType, Fun, Leaf, Shaped
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
@@ -32,6 +32,7 @@ class Route:
         prepare: A reshape of the term that comes first. It hides the axes.
         constrain: A sharding constraint, for a term that covers the whole sum.
         in_blocks: Whether it may be added in pieces, other than a `scan`'s rows.
+        added_in: The dtype in which the program adds it to other terms, if it does.
     """
 
     key: int
@@ -42,6 +43,7 @@ class Route:
     prepare: Fun | None = None
     constrain: Fun | None = None
     in_blocks: bool = True
+    added_in: DType = None
 
     @property
     def is_direct(self) -> bool:
@@ -137,7 +139,8 @@ class Terms:
             return None
         first = eqn.invars[0]
         if primitives.is_addition(eqn):
-            return [(x, route) for x in eqn.invars]
+            dtype = route.added_in or eqn.outvars[0].aval.dtype
+            return [(x, dataclasses.replace(route, added_in=dtype)) for x in eqn.invars]
         if primitives.is_constraint(eqn) or primitives.is_reshape(eqn):
 
             def step(x: Array) -> Array:
