@@ -172,7 +172,9 @@ def test_dtype_reaches_sparse_rows(size):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"transform": lambda g: g}, {"axis_name": "data"}], ids=str
+    "options",
+    [{}, {"transform": lambda g: g}, {"axis_name": "data"}],
+    ids=["plain", "transform", "replicas"],
 )
 def test_a_float16_sum_holds_whatever_mean_fits(options):
     def loss(w, x):
