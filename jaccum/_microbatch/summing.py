@@ -183,10 +183,7 @@ class Summing:
                 for i, x in enumerate(grads)
             ]
         if plan.replaced is not None:  # If all were empty, none could stand in.
-            some = jnp.any(~plan.replaced)
-            grads = lax.cond(
-                some, lambda x: x, lambda x: row_rules.scale(x, some), grads
-            )
+            grads = _keep_if(jnp.any(~plan.replaced), grads)
         return Sums(grads, running, state, whole.weight)
 
     def _shard(self, x: Parameter, total: Total) -> Total:
@@ -247,3 +244,18 @@ class Summing:
                 grads[i] = self.rules[i].add(totals[0][i], grads[i], own, part.number)
             grads[i] = grads[i] if i in into else self._shard(x, grads[i])
         return (grads, running), result.state
+
+
+def _keep_if(keep: Array, sums: list[Total]) -> list[Total]:
+    """Clears `sums` unless `keep`, which nearly always holds.
+
+    A branch spares an accelerator a pass over them. A CPU would copy them for it, which
+    `test_no_second_gradient_exists` notices.
+    """
+
+    def select(sums: list[Total]) -> list[Total]:
+        return row_rules.scale(sums, keep)
+
+    return lax.platform_dependent(
+        sums, cpu=select, default=lambda x: lax.cond(keep, lambda x: x, select, x)
+    )
