@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from jaccum._base import arrays
 from jaccum._base.types import Axes, Fun, Leaf, PyTree, Shaped
 
 # `jax.extend.core` has classes for these, but the dense paths must run without it.
@@ -145,7 +146,10 @@ def manual_axes(eqn: Equation) -> set[Leaf]:
     """The mesh axes that `eqn` maps over, if it is a `shard_map`."""
     if name(eqn) != "shard_map":
         return set()
-    return {axis for k, x in eqn.params.items() if "manual_axes" in k for axis in x}
+    # Its specs also name the axes that were Manual before it.
+    specs = map(arrays.partitions, (*eqn.params["in_specs"], *eqn.params["out_specs"]))
+    own = [x for k, x in eqn.params.items() if "manual_axes" in k]
+    return {*jax.tree.leaves(list(specs))}.union(*own)
 
 
 def remat_options(eqn: Equation) -> dict[str, Leaf] | None:

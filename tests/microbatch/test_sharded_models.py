@@ -117,6 +117,20 @@ def test_a_shard_map_over_the_axis_is_refused(explicit):
         run(support.make_mesh(explicit, data=2), model(own), axis_name="data")
 
 
+def test_a_shard_map_over_the_model_axis_is_kept():
+    def own(x):
+        spec = P(None, "model")
+        return jax.shard_map(
+            lambda x: x,
+            in_specs=spec,
+            out_specs=spec,
+            axis_names={"model"},
+            check_vma=False,
+        )(x)
+
+    run(support.make_mesh(data=2, model=2), model(own), axis_name="data")
+
+
 def test_a_named_sharding_that_cannot_divide_a_microbatch_is_refused():
     mesh = support.make_mesh(True, data=4)
     with pytest.raises(ValueError, match=r"jax.P\(...\).*leave `axis_name` out"):
