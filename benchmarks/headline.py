@@ -38,9 +38,7 @@ def markdown(page):
     def speed(block, name, peer):
         return f"{row(block, name)['Speed-up']} the speed of {peer}"
 
-    def error(name):
-        return row("finetune", name)["Gradient's relative error"]
-
+    pooled = row("encoder", "`jaccum.microbatch`")
     timed = {
         "`accumulate`, AdamW alone": speed("optimizer", "AdamW", "`MultiSteps`"),
         "`train_step`, 5M-parameter transformer, 512 tokens": speed(
@@ -49,12 +47,8 @@ def markdown(page):
         "`value_and_grad`, the same transformer": speed(
             "microbatch", "Transformer", "`optax.microbatch`"
         ),
-        "Adam on a table of 1,000,000 x 64": speed(
-            "sparse", "Adam, one call", "dense Adam, by updating rows lazily"
-        ),
-        "distilgpt2's gradient on padded text": (
-            f"{error('`jaccum.value_and_grad`')} from the unsplit batch's; "
-            f"`MultiSteps`'s mean is {error('`optax.MultiSteps`')} from it"
+        "`microbatch`, a contrastive loss in 16 microbatches": (
+            pooled["Over the unsplit batch's"] + " the unsplit batch's temporaries"
         ),
     }
     costs = ["H100 bytes moved", "H100 temporaries", "v5p cycles", "v5p temporaries"]
