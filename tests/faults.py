@@ -90,7 +90,8 @@ def pytest_pyfunc_call(pyfuncitem):
     # A test of an error shows that a keyword is read, and not that it has its effect.
     source = inspect.getsource(inspect.unwrap(pyfuncitem.obj))
     fixtures = {"tmp_path", "monkeypatch", "caplog"} & {*pyfuncitem.fixturenames}
-    if fixtures or ("raises" in source and "assert" not in source):
+    shrinks = hasattr(pyfuncitem.obj, "hypothesis")  # For minutes, once it fails.
+    if fixtures or shrinks or ("raises" in source and "assert" not in source):
         return result
     names = inspect.signature(pyfuncitem.obj).parameters
     for planted[0] in sorted(
