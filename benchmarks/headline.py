@@ -40,15 +40,14 @@ def markdown(page):
 
     pooled = row("encoder", "`jaccum.microbatch`")
     timed = {
-        "`accumulate`, AdamW alone": speed("optimizer", "AdamW", "`MultiSteps`"),
-        "`train_step`, 5M-parameter transformer, 512 tokens": speed(
-            "optimizer", "`train_step`, 512 tokens", "`MultiSteps`"
-        ),
-        "`value_and_grad`, the same transformer": speed(
+        "`value_and_grad`, 5M-parameter transformer": speed(
             "microbatch", "Transformer", "`optax.microbatch`"
         ),
         "`microbatch`, a contrastive loss in 16 microbatches": (
             pooled["Over the unsplit batch's"] + " the unsplit batch's temporaries"
+        ),
+        "`skip_empty`, a batch that is half padding": (
+            row("padding", "Half")["Time"] + " the time"
         ),
     }
     costs = ["H100 bytes moved", "H100 temporaries", "v5p cycles", "v5p temporaries"]
