@@ -3,14 +3,15 @@
 import dataclasses
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.sparse import BCOO, BCSR
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
@@ -18,6 +19,9 @@ from jaccum._base import checks
 from jaccum._base.arrays import along_rows, replicate
 from jaccum._base.types import Leaf, PyTree, Shaped
 from jaccum._rows import scatter
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO, BCSR
 
 _LARGE = 100_000_000
 
@@ -96,7 +100,10 @@ def is_slices(x: Leaf) -> bool:
 
 
 def is_sparse(x: Leaf) -> bool:
-    return isinstance(x, IndexedSlices | BCOO | BCSR)
+    # Whoever holds a matrix has imported its module. That needs SciPy, and we do not.
+    module = sys.modules.get("jax.experimental.sparse")
+    matrices = getattr(module, "BCOO", ()), getattr(module, "BCSR", ())
+    return isinstance(x, (IndexedSlices, *matrices))
 
 
 def shape_of(x: Leaf) -> tuple[int, ...]:
@@ -154,7 +161,7 @@ def widen(indices: ArrayLike) -> Array:
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
 
 
-def canonical(leaf: IndexedSlices | BCOO | BCSR) -> IndexedSlices:
+def canonical(leaf: "IndexedSlices | BCOO | BCSR") -> IndexedSlices:
     """Gives flat int32 indices that are in range, or padding with zero values."""
     slices = leaf if isinstance(leaf, IndexedSlices) else _from_matrix(leaf)
     shape, num_rows = slices.dense_shape, slices.dense_shape[0]
@@ -188,8 +195,10 @@ def pad(slices: IndexedSlices, count: int) -> IndexedSlices:
     )
 
 
-def _from_matrix(matrix: BCOO | BCSR) -> IndexedSlices:
+def _from_matrix(matrix: "BCOO | BCSR") -> IndexedSlices:
     """Gives each stored entry a row of its own."""
+    from jax.experimental.sparse import BCSR
+
     coo = matrix.to_bcoo() if isinstance(matrix, BCSR) else matrix
     if coo.n_batch or not coo.n_sparse:
         coo = coo.update_layout(
@@ -213,7 +222,7 @@ def to_dense(leaf: Leaf) -> Leaf:
 
 
 @jax.jit
-def _to_dense(leaf: IndexedSlices | BCOO | BCSR) -> Array:
+def _to_dense(leaf: "IndexedSlices | BCOO | BCSR") -> Array:
     if not isinstance(leaf, IndexedSlices):
         return leaf.todense()
     rows = canonical(leaf)
@@ -230,7 +239,7 @@ def densify(tree: PyTree) -> PyTree:
     It warns when an array has 100,000,000 elements or more.
 
     Args:
-        tree: PyTree pytree.
+        tree: Any pytree.
 
     Returns:
         The same tree, in which every other leaf is the same object.
