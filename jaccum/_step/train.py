@@ -53,7 +53,8 @@ def train_step(
             parameters.
         tx: Any optax transformation. It sees `None` for the leaves that are not
             floating-point arrays, and gets the loss as `value=` if it takes extra
-            arguments.
+            arguments. optax's line searches, as in `optax.lbfgs`, also get the whole
+            batch's `grad=` and `value_fn=`.
         microbatch_size: The most rows that `fun` sees at once, or `None` for all.
         donate: Reuse the buffers of `params` and `opt_state`, which are then invalid.
         **options: Those of `value_and_grad`. Argument positions are `fun`'s. An

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaccum._base import arrays, checks, mapped
-from jaccum._base.types import ArrayTree, Axes, Leaf, Path, PyTree, Total
+from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, PyTree, Total
 from jaccum._core import accumulator, align
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
@@ -25,6 +26,7 @@ from jaccum._optimizer import window as _window
 from jaccum._optimizer.lazy import apply_updates
 from jaccum._optimizer.state import WindowState, is_window
 from jaccum._optimizer.window import Window
+from jaccum._rows.slices import densify
 from jaccum._step import layout
 
 Result = tuple[PyTree, PyTree, PyTree]
@@ -52,8 +54,9 @@ def directly(
     """One update from one call."""
     args = (inner.trained(params, state), *args)
     value, grads = gradient.value_and_grad(settings, args, kwargs)
-    loss = value[0] if isinstance(value, tuple) else value
-    extra = {"value": loss.value if isinstance(loss, Loss) else loss}
+    loss, extra = _loss(value), {"value": _scalar(value)}
+    if any(map(_is_search, jax.tree.leaves(state, _is_search))):
+        extra |= {"grad": grads, "value_fn": _objective(settings, args, kwargs)}
     if any(map(is_window, jax.tree.leaves(state, is_window))):
         # `tx` wraps an `accumulate`, whose calls have to count by their weights.
         if not isinstance(loss, Loss):
@@ -70,6 +73,45 @@ def directly(
     ):
         new_state = arrays.store_like(new_state, state)
     return _merge(params, new), new_state, value
+
+
+def _loss(value: PyTree) -> Loss | Array:
+    return value[0] if isinstance(value, tuple) else value
+
+
+def _scalar(value: PyTree) -> Array:
+    loss = _loss(value)
+    return loss.value if isinstance(loss, Loss) else loss
+
+
+def _is_search(x: Leaf) -> bool:
+    return isinstance(
+        x, optax.ScaleByZoomLinesearchState | optax.ScaleByBacktrackingLinesearchState
+    )
+
+
+def _objective(
+    settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
+) -> Fun:
+    """The whole batch's loss as a function of the parameters, for a line search."""
+
+    def evaluate(params: PyTree) -> tuple[Array, PyTree]:
+        given = _merge(args[0], params), *args[1:]
+        value, grads = gradient.value_and_grad(settings, given, kwargs)
+        return _scalar(value), grads
+
+    # JAX's own derivative of the loop would hold every microbatch's activations.
+    objective = jax.custom_jvp(lambda params: evaluate(params)[0])
+
+    @objective.defjvp
+    def _(primals: ArrayTree, tangents: ArrayTree) -> tuple[Array, Array]:
+        value, grads = evaluate(primals[0])
+        terms = jax.tree.map(
+            lambda g, t: jnp.sum(g * t).real, densify(grads), tangents[0]
+        )
+        return value, optax.tree.sum(terms).astype(value.dtype)
+
+    return objective
 
 
 def _takes_extras(tx: optax.GradientTransformation) -> bool:

@@ -40,6 +40,37 @@ def test_it_matches_big_batches(windowed):
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, BIG))
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.lbfgs(),
+        optax.chain(
+            optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9, store_grad=True)
+        ),
+    ],
+    ids=["zoom", "backtracking"],
+)
+def test_a_line_search_sees_the_whole_batch(tx):
+    @jax.jit
+    def unsplit(params, state, batch):
+        def value_fn(params):
+            return support.plain_loss(params, batch)
+
+        value, grad = jax.value_and_grad(value_fn)(params)
+        updates, state = tx.update(
+            grad, state, params, value=value, grad=grad, value_fn=value_fn
+        )
+        return optax.apply_updates(params, updates), state
+
+    expected = PARAMS, tx.init(PARAMS)
+    for batch in BIG:
+        expected = unsplit(*expected, batch)
+    params, _ = train(
+        jaccum.train_step(weighted_loss, tx, microbatch_size=4), PARAMS, BIG
+    )
+    assert_close(params, expected[0], 1e-4)
+
+
 def test_a_run_switches_between_the_step_and_update_at_any_call():
     tx = jaccum.accumulate(INNER, 3)
     step, by_hand = (
