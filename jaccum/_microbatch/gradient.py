@@ -66,7 +66,7 @@ def _join_state(replica: Replica, state: list[Array]) -> list[Array]:
     ):
         if rule == "mean" and not jnp.issubdtype(new.dtype, jnp.inexact):
             rule = None
-        if rule and not checks.is_numeric(new):
+        if rule and (not checks.is_numeric(new) or (rule, new.dtype) == ("sum", bool)):
             raise TypeError(
                 f"{name} is {checks.describe(new)}, which has no {rule!r}. Give it "
                 "None in `state_reduction`."

@@ -240,8 +240,17 @@ class Model:
 
     @property
     def runs_once(self) -> bool:
-        """Whether `fun` gets data from a callback, which a second pass would repeat."""
-        return self.has_effects and any(
+        """Whether a pass without side effects could find other weights.
+
+        It would repeat a callback that brings data, and miss a write to a `jax.Ref`.
+        """
+        if not self.has_effects:
+            return False
+        program, structure = self._traced[self.split.size]
+        weights = [
+            x.weight for x in structure.unflatten(range(len(program.outputs))).terms
+        ]
+        return jaxprs.reads_own_writes(program, weights) or any(
             jaxprs.calls_back(x.program) for x in self.silent.values()
         )
 

@@ -138,10 +138,11 @@ class Summing:
             return _Plan([Whole(zero + rows, zero)], unit)
         if not skips and model.split.count == 1:
             return _Plan(None, unit)
-        if not skips and len(terms) == 1 and model.runs_once:
-            return _Plan(
-                [Whole(zero + 1, zero)], unit=True, undivided=terms[0].rule == "mean"
-            )
+        if model.runs_once:
+            if not skips and len(terms) == 1:
+                undivided = terms[0].rule == "mean"
+                return _Plan([Whole(zero + 1, zero)], unit=True, undivided=undivided)
+            weights.warn_of_second_pass()
         running, empty = weights.survey(
             model, inputs, self.tallies[: len(terms)], skips
         )

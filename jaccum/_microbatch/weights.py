@@ -7,6 +7,7 @@ weights come from masks, JAX removes the model from the pass that finds them.
 
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -83,6 +84,16 @@ def survey(
     )
     with jax.named_scope("jaccum.weights"):
         return fold(model, inputs, step, start)[0]
+
+
+def warn_of_second_pass() -> None:
+    warnings.warn(
+        "`fun` gets data from an `io_callback`, or its weights from a `jax.Ref` that "
+        "it writes. With `skip_empty` or several terms, a pass before the loop repeats "
+        "that callback and leaves out those writes, so the weights may be wrong. Pass "
+        "the data in the batch, and what changes in `state_argnum`.",
+        stacklevel=1,
+    )
 
 
 def over_batch(running: Running, axes: Axes, estimate: bool) -> Whole:

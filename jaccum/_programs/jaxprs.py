@@ -251,6 +251,21 @@ def calls_back(program: Program) -> bool:
     return any(name(eqn) == "io_callback" for eqn in walk(program))
 
 
+def reads_own_writes(program: Program, outputs: Sequence[int]) -> bool:
+    """Whether `outputs` may come from an outer reference that `program` writes."""
+    if not any(name(eqn) in ("swap", "addupdate") for eqn in walk(program)):
+        return False
+    part = silence(program._replace(outputs=[program.outputs[i] for i in outputs]))
+    outer = filter(_is_reference, (*program.constants, *program.inputs))
+    return not {*outer}.isdisjoint(
+        x for e in part.equations for x in variables(e.invars)
+    )
+
+
+def _is_reference(x: Variable) -> bool:
+    return hasattr(x.aval, "inner_aval")
+
+
 def uses_axes(program: Program, axes: Axes) -> bool:
     """Whether it has a collective over one of `axes`."""
     return any(getattr(x, "name", None) in axes for x in _effects(program))
@@ -265,8 +280,7 @@ def silence(program: Program) -> Program:
 def _silence(program: Program, outer: set[Variable]) -> list[Equation]:
     def writes(eqn: Equation) -> bool:
         """Whether it may write to a reference that the program itself reads."""
-        own = (x for x in variables(eqn.invars) if x not in outer)
-        return any(hasattr(x.aval, "inner_aval") for x in own)
+        return any(_is_reference(x) for x in variables(eqn.invars) if x not in outer)
 
     used, kept = set(variables(program.outputs)), []
     for eqn in reversed(program.equations):

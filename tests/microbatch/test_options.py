@@ -211,6 +211,17 @@ def test_extremes_in_every_dtype(dtype):
     support.assert_same(run(None, x), (host.max(0), host.min(0)))
 
 
+def test_a_flag_in_the_state_has_no_sum():
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x, state: (mean(w, x), state),
+        microbatch_size=1,
+        state_argnum=2,
+        state_reduction="sum",
+    )
+    with pytest.raises(TypeError, match=r"state\['seen'\].*`state_reduction`"):
+        grad_fn(jnp.ones(()), jnp.ones(2), {"seen": jnp.array(True)})
+
+
 @pytest.mark.parametrize("mapping", ["checked", "auto"])
 def test_state_reduction_across_replicas(mapping):
     def loss(w, x, s):

@@ -168,6 +168,43 @@ def test_a_callback_that_brings_data_is_called_once_a_microbatch():
     assert_close(jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1], 5)
 
 
+def counting_loss():
+    """Weighs the first microbatch 1 a row, the next 2, and so on."""
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def loss(w, x):
+        calls[...] += 1
+        return jaccum.reduce_loss(w * x, jnp.full(len(x), calls[...]))
+
+    return loss, calls
+
+
+def test_a_weight_may_come_from_a_reference_that_the_loss_writes():
+    (loss, calls), x = counting_loss(), jnp.arange(5.0)
+    value, grad = jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)
+    expected = np.average(x, weights=[1, 1, 2, 2, 3])
+    assert_close((value.value, grad, calls[...]), (expected, expected, 3))
+
+
+def test_such_a_weight_warns_where_it_is_needed_before_the_loop():
+    grad_fn = jaccum.value_and_grad(
+        counting_loss()[0], microbatch_size=2, skip_empty=True
+    )
+    with pytest.warns(UserWarning, match="`jax.Ref`.*`state_argnum`"):
+        grad_fn(jnp.ones(()), jnp.arange(4.0))
+
+
+def test_a_reference_that_no_weight_reads_leaves_several_terms_exact():
+    seen, x = jax.new_ref(jnp.zeros(())), jnp.arange(4.0)
+
+    def loss(w, x):
+        seen[...] += len(x)
+        return jaccum.reduce_loss(w * x, x > 0) + jaccum.reduce_loss(w * x, x > 2)
+
+    grad = jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1]
+    assert_close((grad, seen[...]), (2 + 3, 4))
+
+
 def test_a_rule_that_divides_by_its_cotangent_makes_no_nan_of_an_empty_microbatch():
     @jax.custom_vjp
     def quantized(x):
