@@ -24,8 +24,9 @@ try:
     from flax import nnx
 except ImportError as error:
     raise ImportError(
-        "`jaccum.nnx` needs Flax, which could not be imported. Install it with "
-        "`pip install flax`. The rest of jaccum works without it."
+        "`jaccum.nnx` needs Flax, which could not be imported. Run `pip install flax`, "
+        "or install jaccum's `nnx` extra, which also picks a JAX that Flax runs on. "
+        "The rest of jaccum works without it."
     ) from error
 
 __all__ = ["value_and_grad"]
