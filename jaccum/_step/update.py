@@ -109,7 +109,7 @@ def _objective(
         terms = jax.tree.map(
             lambda g, t: jnp.sum(g * t).real, densify(grads), tangents[0]
         )
-        return value, optax.tree.sum(terms).astype(value.dtype)
+        return value, jnp.asarray(optax.tree.sum(terms), value.dtype)
 
     return objective
 
