@@ -32,8 +32,8 @@ def markdown(page):
             saving, share = cells["optax / jaccum"], cells["jaccum / optax"]
             more = f"{1 / float(saving[:-1]):.2f}x more"
             yield f"{saving} fewer" if float(saving[:-1]) >= 1 else more
-            # There is no ratio where optax has no temporaries.
-            yield cells["Temporaries: jaccum"] if share == "-" else share
+            ours = cells["Temporaries: jaccum"]
+            yield "Under 0.01 GiB" if ours == "0.00 GiB" else share
 
     def speed(block, name, peer):
         return f"{row(block, name)['Speed-up']} the speed of {peer}"
@@ -42,6 +42,10 @@ def markdown(page):
     timed = {
         "`value_and_grad`, 5M-parameter transformer": speed(
             "microbatch", "Transformer", "`optax.microbatch`"
+        ),
+        "`accumulate`, AdamW alone": speed("optimizer", "AdamW", "`MultiSteps`"),
+        "`sparse=` with Adagrad, a table of 1M rows": speed(
+            "sparse", "Adagrad, one call", "dense optax"
         ),
         "`microbatch`, a contrastive loss in 16 microbatches": (
             pooled["Over the unsplit batch's"] + " the unsplit batch's temporaries"
