@@ -116,6 +116,8 @@ def accumulate(
         flush: ArrayLike = False,
         **extra_args: PyTree,
     ) -> tuple[ArrayTree, WindowState]:
+        if "_loss" in extra_args:  # From `train_step`, through a wrapper.
+            window.check_loss(extra_args.pop("_loss").reduction)
         offered, frozen = window.offer(state, updates, params, local_step, weight)
         scalar = None if value is None else _scalar_value(value, weight is not None)
         given = state, offered, frozen, params, scalar, extra_args

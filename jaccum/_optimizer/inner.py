@@ -56,6 +56,29 @@ def trained(params: PyTree, state: PyTree) -> PyTree:
     return params.fast if ahead else params
 
 
+def like_gradients(params: PyTree, grads: ArrayTree) -> PyTree:
+    """Shards `params` as `grads`, where Explicit types would not let the two be added.
+
+    A gradient that is sharded less than its parameter can be, and moves nothing.
+    """
+    by_path = dict(jax.tree.leaves_with_path(grads, _sums.is_total))
+    if isinstance(params, optax.LookaheadParams) and type(grads) is not type(params):
+        return optax.LookaheadParams(*(like_gradients(x, grads) for x in params))
+
+    def move(path: Path, x: Leaf) -> Leaf:
+        grad = by_path.get(path, x)
+        if not checks.is_array(grad) or jnp.shape(grad) != jnp.shape(x):
+            return x
+        pairs = zip(arrays.sharded_over(grad), arrays.sharded_over(x), strict=True)
+        if all(wanted in ((), own) for wanted, own in pairs):
+            return x
+        sharding = jax.typeof(grad).sharding
+        spec = jax.P(*arrays.partitions(sharding.spec))
+        return jax.sharding.reshard(x, sharding.update(spec=spec))
+
+    return jax.tree.map_with_path(move, params)
+
+
 def gradient(total: ArrayTree, leaves: Leaves, state: PyTree) -> ArrayTree:
     """A window's finished gradient, in the dtypes that came in."""
     lazy = holds_lazy(state)

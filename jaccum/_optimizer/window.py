@@ -101,6 +101,17 @@ class Window:
             empty = empty._replace(sum=0)
         return new_window(empty, inner_state)
 
+    def check_loss(self, reduction: ReduceOp) -> None:
+        """Refuses the loss of a `train_step` that is not reduced like the window."""
+        if reduction is not self.reduction:
+            raise ValueError(
+                f"The loss is a {reduction.value}, but the window takes the "
+                f"{self.reduction.value} of its calls, which is not the big batch's "
+                f"gradient. Pass reduction={reduction.value!r} to `accumulate`, or "
+                f"reduction={self.reduction.value!r} to `reduce_loss` (for a scalar "
+                "loss, to `train_step`)."
+            )
+
     def leaves(self, state: WindowState, params: PyTree, *grads: ArrayTree) -> Leaves:
         """Reads the masks, and refuses a state that was made with other ones."""
         held = dict(
@@ -263,9 +274,12 @@ class Window:
         moving = _inner.spare(params, trained, leaves, lambda _: None)
 
         def close(total: ArrayTree) -> ArrayTree:
-            updates, kept = self._close(new, total, verdict, params, leaves, True, {})
+            given, start = (
+                _inner.like_gradients(on_device(x), total) for x in (params, moving)
+            )
+            updates, kept = self._close(new, total, verdict, given, leaves, True, {})
             updates = _inner.spare(updates, trained, leaves, lambda _: None)
-            return cast_like(apply_updates(on_device(moving), updates), moving), kept
+            return cast_like(apply_updates(start, updates), moving), kept
 
         sums, (moved, kept) = gate.replace(
             verdict.run,

@@ -132,6 +132,8 @@ class TrainStep:
     ) -> tuple[PyTree, PyTree, PyTree]:
         """Returns `(params, opt_state, value)` after one more batch."""
         given, keywords = self._arguments(params, opt_state, args, kwargs)
+        if self._donate:
+            given[:2] = _unshare(given[:2])
         jitted = self._compiled(layout.auto_shardings(given[:2]))
         with accumulator.allow_own_scalars(given, keywords):
             return jitted(*given, **keywords, **self._flush(flush))
@@ -153,11 +155,16 @@ class TrainStep:
     def init(self, params: PyTree) -> PyTree:
         """`tx.init` of the floating-point leaves, laid out for the step's mesh."""
         floats = update.floats(params)
-        placed = self._layout(floats)
-        state = self._tx.init(placed.like_gradients(floats))
+        if isinstance(floats, optax.LookaheadParams):
+            placed = self._layout(floats.fast)
+            floats = optax.LookaheadParams(*map(placed.like_gradients, floats))
+        else:
+            placed = self._layout(floats)
+            floats = placed.like_gradients(floats)
+        state = self._tx.init(floats)
         if placed.axes or self._settings.grad_sharding is not None:
             state = self.split(state, params)
-        return _unshare(state, params) if self._donate else state
+        return state
 
     def merge(self, opt_state: PyTree) -> PyTree:
         """Adds up the replicas' open windows, as `merge_replicas` does, to be saved.
@@ -200,13 +207,16 @@ class TrainStep:
         return {}
 
 
-def _unshare(state: PyTree, params: PyTree) -> PyTree:
+def _unshare(tree: PyTree) -> PyTree:
     """Copies an array that is held twice, because it can be donated only once."""
-    seen = set(map(id, jax.tree.leaves(params)))
+    leaves = jax.tree.leaves(tree)
+    if len(set(map(id, leaves))) == len(leaves):
+        return tree
+    seen = set()
 
     def unshare(x: Leaf) -> Leaf:
         shared = isinstance(x, jax.Array) and id(x) in seen
         seen.add(id(x))
         return jnp.copy(x) if shared else x
 
-    return jax.tree.map(unshare, state)
+    return jax.tree.map(unshare, tree)

@@ -53,26 +53,46 @@ def directly(
 ) -> Result:
     """One update from one call."""
     args = (inner.trained(params, state), *args)
+    windows = list(filter(is_window, jax.tree.leaves(state, is_window)))
+    settings = _with_maxima(settings, args[0], windows)
     value, grads = gradient.value_and_grad(settings, args, kwargs)
     loss, extra = _loss(value), {"value": _scalar(value)}
     if any(map(_is_search, jax.tree.leaves(state, _is_search))):
         extra |= {"grad": grads, "value_fn": _objective(settings, args, kwargs)}
-    if any(map(is_window, jax.tree.leaves(state, is_window))):
-        # `tx` wraps an `accumulate`, whose calls have to count by their weights.
+    if windows:  # `tx` wraps an `accumulate`, whose calls count by their weights.
         if not isinstance(loss, Loss):
             call = Call(settings, args, kwargs)
             loss = Loss(loss, call.num_rows, settings.reduction)
         extra |= {"weight": loss.weight} if loss.reduction is ReduceOp.MEAN else {}
+        extra |= {"_loss": loss}
     old = floats(params)
+    grads, given, start = arrays.on_device((grads, state, old))
+    start = inner.like_gradients(start, grads)
     updates, new_state = tx.update(
-        *arrays.on_device((grads, state, old)), **(extra if _takes_extras(tx) else {})
+        grads, given, start, **(extra if _takes_extras(tx) else {})
     )
-    new = arrays.cast_like(apply_updates(arrays.on_device(old), updates), old)
+    new = arrays.cast_like(apply_updates(start, updates), old)
     if not all(
         arrays.is_on_device(x) for x in jax.tree.leaves(state) if checks.is_array(x)
     ):
         new_state = arrays.store_like(new_state, state)
     return _merge(params, new), new_state, value
+
+
+def _with_maxima(
+    settings: Settings, model: PyTree, windows: Sequence[WindowState]
+) -> Settings:
+    """Has the loop keep the maxima that the windows inside an optimizer keep."""
+    largest = {
+        path
+        for window in windows
+        for path, x in jax.tree.leaves_with_path(window.grad_sum, _sums.is_total)
+        if isinstance(x, Largest)
+    }
+    if not largest or settings.keep_max is not None:
+        return settings
+    mask = jax.tree.map_with_path(lambda path, _: path in largest, model)
+    return dataclasses.replace(settings, keep_max=mask)
 
 
 def _loss(value: PyTree) -> Loss | Array:
@@ -156,7 +176,9 @@ def through_window(
     dense = {} if window.should_skip else totals
     dense = {path: x for path, x in dense.items() if not _sums.is_total(x)}
     added = gradient.add_to(settings, args, kwargs, list(map(dense.get, paths)), frozen)
-    _check_reduction(added.loss, window, opened)
+    window.check_loss(added.loss.reduction)
+    if added.loss.reduction is ReduceOp.MEAN:
+        accumulator.warn_of_overflow(opened.grad_sum)
     structure = jax.tree.structure(model)
     sums = _merge(opened.grad_sum, structure.unflatten(added.sums))
 
@@ -213,19 +235,6 @@ def _check_sums(
             f"{checks.leaf_name('params', path)} {problem} in `opt_state`. Pass the "
             "state that `step.init` made from these parameters."
         )
-
-
-def _check_reduction(loss: Loss, window: Window, state: WindowState) -> None:
-    if loss.reduction is not window.reduction:
-        raise ValueError(
-            f"The loss is a {loss.reduction.value}, but the window takes the "
-            f"{window.reduction.value} of its calls, which is not the big batch's "
-            f"gradient. Pass reduction={loss.reduction.value!r} to `accumulate`, or "
-            f"reduction={window.reduction.value!r} to `reduce_loss` (for a scalar "
-            "loss, to `train_step`)."
-        )
-    if loss.reduction is ReduceOp.MEAN:
-        accumulator.warn_of_overflow(state.grad_sum)
 
 
 def _join(

@@ -65,6 +65,33 @@ def test_plain_jit_reduces_once_a_window_and_keeps_the_layout(explicit):
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, BIG))
 
 
+@pytest.mark.parametrize("ahead", [False, True], ids=["adamw", "lookahead"])
+@pytest.mark.parametrize("windowed", [False, True])
+def test_a_gradient_may_be_sharded_further_than_its_parameter(ahead, windowed):
+    def loss(params, x):
+        return jnp.mean((x @ params["w"].T) ** 2)
+
+    tx = optax.lookahead(INNER, 2, 0.5) if ahead else optax.adamw(0.1, weight_decay=0.5)
+    params = {"w": jnp.arange(16.0).reshape(4, 4) - 5}
+    params = optax.LookaheadParams.init_synced(params) if ahead else params
+    x = jnp.arange(32.0).reshape(8, 4)
+    grads = jax.grad(loss)(params.fast if ahead else params, x)
+    expected = optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+
+    step = jaccum.train_step(
+        loss,
+        jaccum.accumulate(tx, 1, axis_name="data") if windowed else tx,
+        microbatch_size=2,
+        axis_name="data",
+        grad_sharding={"w": jax.P(("model", "data"))},
+    )
+    with jax.set_mesh(support.make_mesh(True, data=2, model=2)):
+        params, x = jax.device_put((params, x), (jax.P("model"), jax.P("data")))
+        new, _, _ = step(params, step.init(params), x)
+    assert_close(new, expected)
+    assert shardings(new) == shardings(params)
+
+
 @MESHES
 def test_gradients_cross_devices_in_the_closing_branch_only(explicit):
     step = make_step(window={"should_skip": optax.skip_not_finite} if explicit else {})

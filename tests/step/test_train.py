@@ -229,12 +229,25 @@ def test_a_wrapped_window_still_gets_the_weights():
     assert train(jaccum.train_step(mean_loss, tx), 0 * ONE, batches)[0] == -4
 
 
+def test_a_wrapped_window_still_keeps_the_largest():
+    tap = jax.custom_vjp(lambda x, largest: x)
+    tap.defvjp(lambda x, _: (x, x), lambda x, g: (g, x.max()))
+    tx = jaccum.accumulate(SGD, 1, keep_max={"w": False, "largest": True})
+    step = jaccum.train_step(
+        lambda p, x: jnp.mean(tap(p["w"] * x, p["largest"])),
+        optax.apply_if_finite(tx, 1),
+        microbatch_size=2,
+    )
+    params, _ = train(step, {"w": ONE, "largest": 0 * ONE}, [jnp.arange(1.0, 9.0)])
+    assert params == {"w": 1 - 4.5, "largest": -8}
+
+
 @pytest.mark.parametrize("every", [None, 1])
 def test_lookahead_trains_the_fast_parameters(every):
     inner = optax.lookahead(SGD, 2, 0.5)
     tx = jaccum.accumulate(inner, every) if every else inner
     step = jaccum.train_step(mean_loss, tx, donate=True)
-    params = optax.LookaheadParams(jnp.ones(()), jnp.ones(()))
+    params = optax.LookaheadParams.init_synced(jnp.ones(()))  # One array, twice.
     assert train(step, params, jnp.array([[1.0], [5.0]]))[0] == (-2, -2)
 
 
@@ -312,6 +325,7 @@ WINDOW = jaccum.accumulate(SGD, 2)
         (lambda: call(WINDOW, axis_name="data"), ValueError, "`axis_name`.*`tx`"),
         (lambda: call(WINDOW, keep_max=True), ValueError, "`keep_max`.*`tx`"),
         (lambda: call(WINDOW, reduction="sum"), ValueError, "loss is a sum"),
+        (lambda: call(optax.chain(WINDOW), reduction="sum"), ValueError, "is a sum"),
         (
             lambda: call(jaccum.accumulate(SGD, 2, reduction="sum")),
             ValueError,
