@@ -55,15 +55,20 @@ def plan(call: Call, mesh: AbstractMesh, replicas: Axes) -> Split:
     return Split(shards, size, *divmod(rows // shards, size))
 
 
+def known_shards(call: Call, mesh: AbstractMesh, replicas: Axes) -> int:
+    """How many ways Explicit axes shard one replica's rows."""
+    rows = zip(call.inputs.rows, call.row_axes, strict=True)
+    named = ({*sharded_over(x)[axis]} - {*replicas} for x, axis in rows)
+    return math.lcm(*(math.prod(mesh.shape[a] for a in names) for names in named))
+
+
 def _shard_counts(call: Call, mesh: AbstractMesh, replicas: Axes) -> set[int]:
     """The numbers of shards that the rows may be in.
 
     An Auto axis does not show whether it shards them. A view with more shards than
     there are moves nothing either, so every combination of Auto axes is a candidate.
     """
-    rows = zip(call.inputs.rows, call.row_axes, strict=True)
-    named = ({*sharded_over(x)[axis]} - {*replicas} for x, axis in rows)
-    known = math.lcm(*(math.prod(mesh.shape[a] for a in names) for names in named))
+    known = known_shards(call, mesh, replicas)
     within_replica = replicas or {*call.settings.axes} & {*mesh.manual_axes}
     sizes = [] if within_replica else [mesh.shape[axis] for axis in mesh.auto_axes]
     return {

@@ -7,6 +7,7 @@ other axes to the compiler.
 
 import functools
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -113,7 +114,32 @@ def run(
         with jax.sharding.use_abstract_mesh(mesh):
             return model, *_map_over(over, replica, model, own)
 
-    return views.first_that_works(mesh, over, attempt)
+    try:
+        return views.first_that_works(mesh, over, attempt)
+    except Exception as error:
+        if cause := _blame_split(error, call, split):
+            raise ValueError(f"{cause} JAX says: {error}") from error
+        raise
+
+
+def _blame_split(error: Exception, call: Call, split: batch.Split) -> str | None:
+    """Explains a model that fails because its rows could not stay on their devices."""
+    (mesh, unbound), over = unbound_axes(call), mapped_axes(call)
+    if unbound != over and "unbound axis name" in str(error):
+        count = math.prod(mesh.shape[axis] for axis in unbound)
+        return (
+            f"`fun` communicates over {unbound}, but {count} replicas cannot share "
+            f"{call.num_rows} rows equally, so it runs without them. Pad the batch to "
+            f"a multiple of {count} rows, and mask the padding."
+        )
+    shards = batch.known_shards(call, mesh, over)
+    if split.shards < shards and re.search("evenly divide|ShardingType", repr(error)):
+        return (
+            f"`fun` needs its rows sharded {shards} ways, but microbatch_size is "
+            f"{call.settings.microbatch_size}. Make that at least {shards}, or pass "
+            "`axis_name`, which makes it the size on each replica."
+        )
+    return None
 
 
 def _without_checks(axes: Axes, trace: Callable[[], Model]) -> Model:
@@ -166,6 +192,8 @@ def _map_over(axes: Axes, fun: Fun, model: Model, own: ArrayTree) -> ArrayTree:
     types = jax.eval_shape(shard_map(fun), *operands)
     local = jax.tree.map(functools.partial(_spec, axes, ()), operands)
     inside = jax.sharding.explicit_axes(fun, axes=remaining, in_sharding=local)
+    # A derivative's residuals would cross with Explicit types, so there are to be none.
+    inside = jax.checkpoint(inside, prevent_cse=False)
     outside = jax.tree.map(functools.partial(_spec, (), ()), types)
     return jax.sharding.auto_axes(
         shard_map(inside), axes=remaining, out_sharding=outside

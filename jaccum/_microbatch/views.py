@@ -28,11 +28,13 @@ class View:
         mesh: The caller's mesh.
         axes: Its axes that jaccum maps over. With none, `fun` is traced as it is.
         stand_in: The mesh to trace under, unless that is the replica's own.
+        whole_rows: Whether the rows are typed as not sharded over `axes`.
     """
 
     mesh: AbstractMesh
     axes: Axes = ()
     stand_in: AbstractMesh | None = None
+    whole_rows: bool = False
 
     @property
     def local_mesh(self) -> AbstractMesh:
@@ -63,6 +65,8 @@ class View:
         shape[axis] = rows
         if gathered:
             names[axis] = tuple(a for a in names[axis] if a in self.axes)
+        if self.whole_rows:
+            names[axis] = tuple(a for a in names[axis] if a not in self.axes)
         spec = PartitionSpec(*(n or None for n in names))
         return self._retype(jax.typeof(x), self.stand_in, shape=tuple(shape), spec=spec)
 
@@ -108,6 +112,8 @@ def _views(mesh: AbstractMesh, axes: Axes) -> Iterator[View]:
             abstract_device=mesh.abstract_device,
         )
         yield View(mesh, axes, small)
+        # So does an array that `fun` closes over. Then the rows have to give way.
+        yield View(mesh, axes, mesh, whole_rows=True)
 
 
 def first_that_works(mesh: AbstractMesh, axes: Axes, run: Callable[[View], _T]) -> _T:
@@ -123,8 +129,9 @@ def first_that_works(mesh: AbstractMesh, axes: Axes, run: Callable[[View], _T]) 
                 raise
             errors.append(error)
     hint = (
-        "On an Explicit mesh, write shardings as `jax.P(...)`, or make every "
-        "microbatch a multiple of the number of replicas. Otherwise, leave"
+        "On an Explicit mesh, write shardings as `jax.P(...)` and pass arrays as "
+        "arguments, not by closure; or make every microbatch a multiple of the number "
+        "of replicas. Otherwise, leave"
         if "evenly divide" in str(errors[1])
         else "Leave"
     )

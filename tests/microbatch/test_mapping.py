@@ -81,6 +81,32 @@ def test_on_a_mesh(explicit, axis_name):
     assert any(c.in_loop for c in hlo.collectives(compiled)) == (axis_name is None)
 
 
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_the_derivative_beside_an_explicit_model_axis(closed_over):
+    def fun(w, x):
+        return {"rows": jnp.tanh(x @ w), "mean": jnp.mean((x @ w) ** 2)}
+
+    def split(w, x):
+        return jaccum.microbatch(
+            lambda given, x: fun(w if closed_over else given, x),
+            microbatch_size=3,
+            out_reduction={"rows": "concat", "mean": "mean"},
+            axis_name="data",
+        )(w, x)
+
+    def loss(w, x, run):
+        out = run(w, x)
+        return jnp.var(out["rows"]) * out["mean"]
+
+    rng = np.random.default_rng(0)
+    given = tuple(rng.normal(size=(n, 4)).astype("float32") for n in (4, 14))
+    expected = jax.device_get(jax.grad(loss, (0, 1))(*given, fun))
+    with jax.set_mesh(support.make_mesh(True, data=2, model=2)):
+        args = jax.device_put(given, (jax.P(None, "model"), jax.P("data")))
+        grads = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)(*args, split)
+    assert_close(grads, expected, 1e-4)
+
+
 @pytest.mark.parametrize("mapping", ["checked", "vmap"])
 def test_inside_a_map_each_replica_keeps_its_rows(mapping):
     run = jaccum.microbatch(

@@ -102,10 +102,11 @@ def test_a_backward_rule_may_name_the_axis_and_the_model_use_collectives(explici
     run(support.make_mesh(explicit, data=4), loss, axis_name="data")
 
 
-def test_a_model_may_close_over_an_array_on_an_explicit_mesh():
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_model_may_close_over_an_array_on_an_explicit_mesh(size):
     mesh = support.make_mesh(True, data=2, model=2)
     ones = jax.device_put(np.ones(16, "float32"), NamedSharding(mesh, P()))
-    run(mesh, model(lambda x: x * ones), axis_name="data")
+    run(mesh, model(lambda x: x * ones), axis_name="data", microbatch_size=size)
 
 
 @EXPLICIT
@@ -135,6 +136,25 @@ def test_a_named_sharding_that_cannot_divide_a_microbatch_is_refused():
     mesh = support.make_mesh(True, data=4)
     with pytest.raises(ValueError, match=r"jax.P\(...\).*leave `axis_name` out"):
         run(mesh, naming(mesh, P("data"), named=True), axis_name="data")
+
+
+def test_a_microbatch_too_small_for_the_models_shardings_is_refused():
+    mesh = support.make_mesh(True, data=4)
+    with pytest.raises(ValueError, match=r"microbatch_size is 2.*at least 4"):
+        run(mesh, naming(mesh, P("data")))
+
+
+def test_a_collective_needs_a_batch_that_the_replicas_divide():
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x: lax.pmean(jnp.mean(w * x), "data"),
+        microbatch_size=2,
+        axis_name="data",
+    )
+    with (
+        jax.set_mesh(support.make_mesh(data=4)),
+        pytest.raises(ValueError, match=r"6 rows.*multiple of 4"),
+    ):
+        grad_fn(jnp.ones(()), jnp.ones(6))
 
 
 ZERO = {"in": P("data"), "stack": P(None, "data")}
