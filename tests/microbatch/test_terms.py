@@ -233,3 +233,13 @@ def test_a_gradient_that_a_rule_injects_counts_once():
     args = jnp.ones(()), jnp.arange(4.0)
     expected = jax.grad(lambda *args: loss(*args).value)(*args)
     assert_close(jaccum.value_and_grad(loss, microbatch_size=2)(*args)[1], expected)
+
+
+def test_a_penalty_that_is_a_term_outlives_an_empty_mean():
+    def loss(w, x):
+        return jaccum.reduce_loss(w * x, 0 * x) + jaccum.Loss(10 * w**2, 1)
+
+    value, grad = jaccum.value_and_grad(loss, microbatch_size=2)(
+        jnp.ones(()), jnp.arange(5.0)
+    )
+    assert_close((value.value, grad), (10.0, 20.0))
