@@ -184,20 +184,28 @@ def _map_over(axes: Axes, fun: Fun, model: Model, own: ArrayTree) -> ArrayTree:
         axis_names=set(axes),
         check_vma=False,
     )
-    if not remaining:
+    if not remaining or jax.__version_info__ >= (0, 11, 2):
         return shard_map(fun)(*operands)
-    # JAX 0.10.2 gathers whatever crosses a `shard_map` while sharded over an Explicit
+    # An older JAX gathers whatever crosses a `shard_map` while sharded over an Explicit
     # axis that it does not map. So those axes are Auto just for the crossing.
-    fun = jax.jit(fun)
+    fun = jax.jit(functools.partial(_without_scalar_residuals, fun))
     types = jax.eval_shape(shard_map(fun), *operands)
     local = jax.tree.map(functools.partial(_spec, axes, ()), operands)
     inside = jax.sharding.explicit_axes(fun, axes=remaining, in_sharding=local)
-    # A derivative's residuals would cross with Explicit types, so there are to be none.
-    inside = jax.checkpoint(inside, prevent_cse=False)
     outside = jax.tree.map(functools.partial(_spec, (), ()), types)
     return jax.sharding.auto_axes(
         shard_map(inside), axes=remaining, out_sharding=outside
     )(*operands)
+
+
+def _without_scalar_residuals(fun: Fun, *args: ArrayTree) -> ArrayTree:
+    """A `shard_map`'s derivative cannot save a scalar of another mesh's type."""
+
+    def run(lifted: ArrayTree) -> ArrayTree:
+        return fun(*jax.tree.map(lambda x, y: x if y.ndim else x[0], lifted, args))
+
+    lifted = jax.tree.map(lambda x: x if x.ndim else x[None], args)
+    return jax.checkpoint(run, prevent_cse=False)(lifted)
 
 
 def _spec(without: Axes, over: Axes, x: Shaped, axis: int = -1) -> PartitionSpec:

@@ -84,7 +84,8 @@ def test_on_a_mesh(explicit, axis_name):
 @pytest.mark.parametrize("closed_over", [False, True])
 def test_the_derivative_beside_an_explicit_model_axis(closed_over):
     def fun(w, x):
-        return {"rows": jnp.tanh(x @ w), "mean": jnp.mean((x @ w) ** 2)}
+        y = x @ w[0] * w[1]
+        return {"rows": jnp.tanh(y), "mean": jnp.mean(y**2)}
 
     def split(w, x):
         return jaccum.microbatch(
@@ -99,10 +100,11 @@ def test_the_derivative_beside_an_explicit_model_axis(closed_over):
         return jnp.var(out["rows"]) * out["mean"]
 
     rng = np.random.default_rng(0)
-    given = tuple(rng.normal(size=(n, 4)).astype("float32") for n in (4, 14))
+    w, x = (rng.normal(size=(n, 4)).astype("float32") for n in (4, 14))
+    given = (w, np.float32(0.7)), x
     expected = jax.device_get(jax.grad(loss, (0, 1))(*given, fun))
     with jax.set_mesh(support.make_mesh(True, data=2, model=2)):
-        args = jax.device_put(given, (jax.P(None, "model"), jax.P("data")))
+        args = jax.device_put(given, ((jax.P(None, "model"), jax.P()), jax.P("data")))
         grads = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)(*args, split)
     assert_close(grads, expected, 1e-4)
 
