@@ -226,6 +226,13 @@ class _Step:
         return self.names[path[0]] + "".join(steps)
 
     def _check(self, wrt: nnx.filterlib.Filter) -> None:
+        for path, x in self.variables.items():
+            if getattr(x, "hijax", False) or getattr(x, "ref", False):
+                raise TypeError(
+                    f"{self._name(path)} is a `hijax` or `ref` variable, but the loop "
+                    "can only differentiate and carry plain arrays. Convert with "
+                    "`model = nnx.with_vars(model, hijax=False, ref=False)`."
+                )
         if not any(map(checks.is_inexact_array, jax.tree.leaves(self.params))):
             raise TypeError(
                 f"wrt={wrt!r} selects no floating-point variable of argument 0. Pass "

@@ -428,6 +428,19 @@ def test_a_change_to_a_differentiated_variable_warns():
         jax.eval_shape(grad_fn, Net(norm=True), BATCH)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("kind", ["hijax", "ref"])
+def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
+    model = Net()
+    model.last = nnx.with_vars(model.last, **{kind: True})
+    grad_fn = wrap(jaccum.nnx.value_and_grad(loss, microbatch_size=4))
+    with pytest.raises(TypeError, match=rf"model\.last\.bias.*{kind}.*with_vars"):
+        grad_fn(model, BATCH)
+
+    _, grads = grad_fn(nnx.with_vars(model, hijax=False, ref=False), BATCH)
+    chex.assert_trees_all_close(grads, plain_grad(Net(), BATCH), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
