@@ -441,6 +441,18 @@ def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
     chex.assert_trees_all_close(grads, plain_grad(Net(), BATCH), atol=1e-5)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("kind", ["hijax", "ref"])
+def test_the_plain_function_warns_that_such_a_variable_has_no_gradient(kind, wrap):
+    model = Net()
+    model.last = nnx.with_vars(model.last, **{kind: True})
+    grad_fn = wrap(jaccum.value_and_grad(loss, microbatch_size=4))
+    with pytest.warns(UserWarning, match=r"last.*gets no gradient.*with_vars"):
+        _, grads = grad_fn(model, BATCH)
+    expected = plain_grad(Net(), BATCH)["first"]["kernel"][...]
+    np.testing.assert_allclose(grads.first.kernel[...], expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 
 from jaccum._base import arrays, checks
 from jaccum._base.types import DType, Leaf, PyTree, Shaped
@@ -67,11 +68,10 @@ def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
         )
     found = []
     for i, position in enumerate(call.param_positions()):
-        if (
-            position is None
-            or not checks.is_inexact_array(leaves[i])
-            or (frozen and frozen[i])
-        ):
+        if frozen and frozen[i]:
+            continue
+        if position is None or not checks.is_inexact_array(leaves[i]):
+            _warn_if_boxed(names[i], leaves[i])
             continue
         x = call.inputs.shared[position]
         _check(names[i], x, sparse[i], keep_max[i])
@@ -88,6 +88,23 @@ def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
             )
         )
     return found
+
+
+def _warn_if_boxed(name: str, x: Leaf) -> None:
+    """Warns of a leaf that holds floats without being an array."""
+    dtype = getattr(x, "dtype", None)
+    if isinstance(dtype, jnp.dtype) and hasattr(x, "shape"):
+        is_boxed = jnp.issubdtype(dtype, jnp.inexact)
+    else:
+        is_boxed = isinstance(x, Tracer)  # A traced box does not tell what it holds.
+    if is_boxed and not checks.is_array(x):
+        warnings.warn(
+            f"{name} is not a plain array, so it gets no gradient. To train a "
+            "`jax.Ref`, pass `ref[...]`; for Flax's variables, `nnx.with_vars(model, "
+            "hijax=False, ref=False)`. If it is not trained, pass it in another "
+            "argument.",
+            stacklevel=1,
+        )
 
 
 def _check(name: str, x: Array, sparse: bool, keep_max: bool) -> None:
