@@ -24,6 +24,23 @@ PARAMS = {"table": jnp.zeros((5, 2)), "w": jnp.zeros(2, jnp.bfloat16)}
 MAX_ROWS = {"table": 3, "w": None}
 LAZY = jaccum.lazy(optax.sgd(1.0, momentum=0.5))
 TX = jaccum.accumulate(LAZY, 2, max_rows=MAX_ROWS)
+FLAGS = {"base": jnp.ones(2), "scale": jnp.ones(2), "w": jnp.ones(2)}
+MASKED = jaccum.accumulate(
+    optax.sgd(1.0, momentum=0.5),
+    3,
+    frozen={name: name == "base" for name in FLAGS},
+    keep_max={name: name == "scale" for name in FLAGS},
+)
+# The entries that each format has and the first one lacks.
+ADDED = {"0.2.0": {"masked", "terms"}}
+
+
+def in_format(entries, folder, library):
+    """Leaves out what was added after the release that wrote `folder`."""
+    later = [names for release, names in ADDED.items() if release > folder.name]
+    if library == "flax":  # It stores only the classes that it knows.
+        later.append({"terms"})
+    return {k: v for k, v in entries.items() if k not in set().union(*later)}
 
 
 def gradient(row, value):
@@ -31,11 +48,21 @@ def gradient(row, value):
     return {"table": rows, "w": jnp.full(2, value, jnp.bfloat16)}
 
 
+def full(value):
+    return {name: jnp.full(2, value) for name in FLAGS}
+
+
+def two_terms(x):
+    return jaccum.reduce_loss(x) + jaccum.reduce_loss(x[:1], reduction="sum")
+
+
 def fresh():
     return {
         "accumulator": jaccum.init(PARAMS, max_rows=MAX_ROWS),
         "window": TX.init(PARAMS),
         "lazy": LAZY.init(PARAMS),
+        "masked": MASKED.init(FLAGS),
+        "terms": two_terms(jnp.zeros(3)),
     }
 
 
@@ -56,10 +83,15 @@ def used():
         )
     _, window = TX.update(gradient(4, 8.0), window, weight=2, value=5.0)
     _, window = TX.update(gradient(4, 8.0), window, weight=0, local_step=0)
+    masked = states["masked"]
+    for value, weight in [(7.0, 1), (1.0, 3)]:
+        _, masked = MASKED.update(full(value), masked, FLAGS, weight=weight)
     return {
         "accumulator": jaccum.apply(accumulator, gradient(3, 2.0), weight=4),
         "window": window,
         "lazy": LAZY.update(gradient(2, 3.0), states["lazy"])[1],
+        "masked": masked,
+        "terms": two_terms(jnp.array([1.0, 5.0])),
     }
 
 
@@ -76,24 +108,27 @@ def others():
 def save(folder):
     states = used()
     (folder / "states.pickle").write_bytes(pickle.dumps(states | others()))
-    (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(states))
+    (folder / "flax.msgpack").write_bytes(
+        flax.serialization.to_bytes(in_format(states, folder, "flax"))
+    )
     eqx.tree_serialise_leaves(folder / "equinox.eqx", states)
     with ocp.StandardCheckpointer() as saver:
         saver.save(folder / "orbax", states)
 
 
 def load(folder, library):
+    like = in_format(fresh(), folder, library)
     if library == "pickle":
         stored = pickle.loads((folder / "states.pickle").read_bytes())
         assert repr({name: stored.pop(name) for name in others()}) == repr(others())
         return stored
     if library == "flax":
         stored = (folder / "flax.msgpack").read_bytes()
-        return flax.serialization.from_bytes(fresh(), stored)
+        return flax.serialization.from_bytes(like, stored)
     if library == "equinox":
-        return eqx.tree_deserialise_leaves(folder / "equinox.eqx", fresh())
+        return eqx.tree_deserialise_leaves(folder / "equinox.eqx", like)
     with ocp.StandardCheckpointer() as saver:
-        return saver.restore(folder / "orbax", fresh())
+        return saver.restore(folder / "orbax", like)
 
 
 STORED = sorted((pathlib.Path(__file__).parent / "checkpoints").iterdir())
@@ -105,10 +140,13 @@ STORED = sorted((pathlib.Path(__file__).parent / "checkpoints").iterdir())
 )
 def test_a_checkpoint_opens_whole_and_continues(folder, library, tmp_path):
     if folder is None:
-        save(folder := tmp_path)
+        (folder := tmp_path / "new").mkdir()
+        save(folder)
     states = load(folder, library)
-    chex.assert_trees_all_equal_shapes_and_dtypes(states, fresh())
-    assert_same(states, used())
+    chex.assert_trees_all_equal_shapes_and_dtypes(
+        states, in_format(fresh(), folder, library)
+    )
+    assert_same(states, in_format(used(), folder, library))
 
     grads, _, accumulator = jaccum.take(states["accumulator"])
     assert_close(jaccum.densify(grads), jaccum.densify(gradient(3, 2.0)))
@@ -118,20 +156,31 @@ def test_a_checkpoint_opens_whole_and_continues(folder, library, tmp_path):
     assert jaccum.densify(updates)["table"][:, 0].tolist() == [0, -4, 0, 0, -4]
     assert window.value == 3
 
+    if "masked" in states:
+        updates, _ = MASKED.update(full(5.0), states["masked"], FLAGS)
+        assert {k: x[0] for k, x in updates.items()} == {
+            "base": 0,
+            "scale": -7,
+            "w": -3,
+        }
+    if "terms" in states:
+        terms = [(x.value, x.weight, x.reduction) for x in states["terms"].terms]
+        assert terms == [(3, 2, "mean"), (1, 1, "sum")]
 
-def test_an_old_pickle_opens_before_jaccum_is_imported():
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda f: f.name)
+def test_an_old_pickle_opens_before_jaccum_is_imported(folder):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['loss'].value)"
-    stored = (STORED[0] / "states.pickle").read_bytes()
+    stored = (folder / "states.pickle").read_bytes()
     command = [sys.executable, "-c", program]
     assert float(subprocess.check_output(command, input=stored, timeout=120)) == 4
 
 
 def test_a_new_pickle_names_no_private_module():
-    two_terms = others()["loss"] + jaccum.Loss(1.0, 2)
-    stored = pickle.dumps((used(), others(), two_terms))
+    stored = pickle.dumps((used(), others()))
     assert b"jaccum" in stored
     assert b"jaccum." not in stored
-    assert pickle.loads(stored)[2].value == 5
+    assert pickle.loads(stored)[0]["terms"].value == 4
 
 
 if __name__ == "__main__":
