@@ -16,7 +16,7 @@ from jaccum._microbatch.settings import Settings
 from jaccum._optimizer.api import Accumulating
 from jaccum._optimizer.inner import trained
 from jaccum._optimizer.window import Window
-from jaccum._step import layout, update
+from jaccum._step import direct, layout, trees, windowed
 
 
 def train_step(
@@ -109,9 +109,9 @@ class TrainStep:
         self._settings, self._tx, self._donate = settings, tx, donate
         self._window = tx.window if isinstance(tx, Accumulating) else None
         if self._window is None:
-            run = functools.partial(update.directly, settings, tx)
+            run = functools.partial(direct.step, settings, tx)
         else:
-            run = functools.partial(update.through_window, settings, self._window)
+            run = functools.partial(windowed.step, settings, self._window)
 
         def compile_for(shardings: layout.Shardings) -> jit.Jitted:
             def train_step(*args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -154,7 +154,7 @@ class TrainStep:
 
     def init(self, params: PyTree) -> PyTree:
         """`tx.init` of the floating-point leaves, laid out for the step's mesh."""
-        floats = update.floats(params)
+        floats = trees.floats(params)
         if isinstance(floats, optax.LookaheadParams):
             placed = self._layout(floats.fast)
             floats = optax.LookaheadParams(*map(placed.like_gradients, floats))
@@ -175,7 +175,7 @@ class TrainStep:
 
     def split(self, merged: PyTree, params: PyTree) -> PyTree:
         """Undoes `merge` on any number of devices, laid out like `params`."""
-        return self._layout(trained(update.floats(params), merged)).split(merged)
+        return self._layout(trained(trees.floats(params), merged)).split(merged)
 
     def _layout(self, params: PyTree) -> layout.Layout:
         axes = () if self._window is None else self._window.axes
