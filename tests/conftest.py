@@ -9,4 +9,4 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-collect_ignore = ["tensorflow"]  # The recorder needs TensorFlow.
+collect_ignore = ["core/tensorflow"]  # The recorder needs TensorFlow.

@@ -1,7 +1,7 @@
 """Running the inner optimizer on closing calls only, without spare buffers.
 
-Speed here is decided by XLA's buffer assignment. `tests/test_compiled.py` holds the
-CPU's temporaries, and `benchmarks/optimizer.py` its times.
+Speed here is decided by XLA's buffer assignment. `tests/optimizer/test_compiled.py`
+holds the CPU's temporaries, and `benchmarks/optimizer.py` its times.
 """
 
 from collections.abc import Callable

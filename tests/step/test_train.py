@@ -345,3 +345,37 @@ WINDOW = jaccum.accumulate(SGD, 2)
 def test_bad_arguments_are_named(run, error, message):
     with pytest.raises(error, match=message):
         run()
+
+
+@pytest.mark.parametrize(
+    ("options", "update", "runs"),
+    [({}, 257, 3), ({"dtype": jnp.bfloat16}, 256, 3), ({"skip_empty": True}, 257, 2)],
+)
+def test_a_step_passes_its_options_on(options, update, runs):
+    def loss(w, sign, x):
+        return jaccum.reduce_loss(sign * w * x, x > 0, reduction="sum"), 1
+
+    step = jaccum.train_step(
+        loss,
+        optax.sgd(1.0),
+        microbatch_size=1,
+        batch_argnums=2,
+        has_aux=True,
+        aux_reduction="sum",
+        **options,
+    )
+    w, _, (_, count) = step(
+        jnp.zeros(()), step.init(jnp.zeros(())), -1, jnp.array([256.0, 0, 1])
+    )
+    assert (w, count) == (update, runs)
+
+
+def test_a_sum_of_weight_zero_closes_a_window():
+    def loss(w, x):
+        return jaccum.Loss(jnp.sum(w * x), 0.0, "sum")
+
+    step = jaccum.train_step(
+        loss, jaccum.accumulate(optax.sgd(1.0), 1, reduction="sum")
+    )
+    w = jnp.zeros(())
+    assert step(w, step.init(w), jnp.array([1.0, 2.0]))[0] == -3

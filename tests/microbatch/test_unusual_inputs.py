@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 
@@ -57,14 +56,6 @@ def unmasked_sum(w, batch):
 
 def test_sum_counts_at_weight_zero():
     check(unmasked_sum, W, {"x": X, "mask": jnp.array([1.0, 0, 0, 0])})
-
-
-def test_sum_of_weight_zero_closes_a_window():
-    batch = {"x": X, "mask": jnp.zeros(4)}
-    tx = jaccum.accumulate(optax.sgd(1.0), 1, reduction="sum")
-    step = jaccum.train_step(unmasked_sum, tx)
-    expected = W - jax.grad(lambda w: unmasked_sum(w, batch).value)(W)
-    np.testing.assert_allclose(step(W, step.init(W), batch)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("skip_empty", [False, True])

@@ -1,3 +1,5 @@
+"""`accumulate` as an optax transformation, against big batches."""
+
 import functools
 
 import chex

@@ -335,3 +335,12 @@ def test_the_precision_of_the_constructors_thread_holds():
         acc = jaccum.ConditionalAccumulator(np.zeros(()))
         acc.apply_grad(np.float64(1 + 2**-40))
         assert acc.take_grad(1, 0).item() == 1 + 2**-40
+
+
+def test_the_blocking_accumulator_sums_in_its_dtype():
+    acc = jaccum.ConditionalAccumulator(
+        jnp.zeros(()), dtype=jnp.bfloat16, reduction="sum"
+    )
+    acc.apply_grad(256.0)
+    acc.apply_grad(1.0)
+    assert acc.take_grad(2, 60) == 256

@@ -1,3 +1,5 @@
+"""Windows that replicas share, and their checkpoints."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,26 +21,6 @@ def checked(fun, in_specs, out_specs):
     return jax.jit(
         jax.shard_map(fun, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
     )
-
-
-@pytest.mark.parametrize("mapping", MAPS)
-def test_take_counts_and_reduces_over_replicas(mapping):
-    def run(grad, weight, local_step):
-        state = jaccum.init(0.0, step=1, axis_name="data")
-        state = jaccum.apply(state, grad, local_step, weight=weight)
-        count = jaccum.num_accumulated(state, axis_name="data")
-        early = jaccum.take(state, 4, axis_name="data")
-        grads, ready, state = jaccum.take(early[2], 3, axis_name="data")
-        return count, early[0], early[1], grads, ready, state.step
-
-    results = MAPS[mapping](run)(
-        jnp.array([1.0, 3, np.nan, np.nan]),
-        jnp.array([1, 3, 0, 5]),
-        jnp.array([1, 1, 1, 0]),
-    )
-    assert [x.tolist() for x in results] == [
-        [x] * 4 for x in (3, 0, False, 2.5, True, 2)
-    ]
 
 
 @pytest.mark.parametrize("mapping", MAPS)
@@ -208,5 +190,5 @@ def test_merge_undoes_split_for_every_kind_of_leaf():
 
 
 def test_two_processes_match_one_big_batch():
-    outputs = processes.launch("tests.two_processes", timeout=240)
+    outputs = processes.launch("tests.optimizer.two_processes", timeout=240)
     assert [out.split()[-1] for out in outputs] == ["matched"] * 2

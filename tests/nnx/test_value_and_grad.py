@@ -16,8 +16,8 @@ from flax import nnx
 import jaccum
 import jaccum.nnx
 from benchmarks import hlo, processes
-from tests import nnx_two_processes as decoder
 from tests import support
+from tests.nnx import two_processes as decoder
 
 BATCH = support.make_batch(12)
 
@@ -476,7 +476,7 @@ assert "flax" not in sys.modules
 sys.modules["flax"] = None
 import jaccum.nnx
 """
-    root = pathlib.Path(__file__).parents[1]
+    root = pathlib.Path(__file__).parents[2]
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=root, capture_output=True, text=True
     )
@@ -539,5 +539,5 @@ def test_a_sharded_decoder_with_dropout_and_a_scattered_gradient(explicit):
 
 
 def test_a_sharded_decoder_across_two_processes():
-    outputs = processes.launch("tests.nnx_two_processes", timeout=240)
+    outputs = processes.launch("tests.nnx.two_processes", timeout=240)
     assert [out.split()[-1] for out in outputs] == ["matched"] * 2

@@ -1,3 +1,5 @@
+"""`accumulate`'s masks, dtypes and other options."""
+
 import pickle
 
 import chex
