@@ -12,6 +12,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import Tracer
 
+from jaccum._base import warn
 from jaccum._base.checks import is_array, is_numeric
 from jaccum._base.types import Fun, IsLeaf, Leaf, PyTree
 
@@ -133,7 +134,8 @@ class Jitted:
 
         def traced(*args: PyTree, **kwargs: PyTree) -> PyTree:
             args, kwargs = restore((args, kwargs))
-            return hide(fun(*args, **kwargs))
+            with warn.once():
+                return hide(fun(*args, **kwargs))
 
         traced.__name__ = fun.__name__
         return jax.jit(traced, donate_argnums=self._donate)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from jaccum._base import arrays
+from jaccum._base import arrays, warn
 from jaccum._base.types import Axes, Fun, Leaf, PyTree, Shaped
 
 # `jax.extend.core` has classes for these, but the dense paths must run without it.
@@ -24,6 +24,13 @@ _ALONG_AXIS = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
     "sort": "dimension",
     "rev": "dimensions",
+}
+
+# The classes in a `call_hi_primitive` that stand for older primitives.
+_HIGH_LEVEL = {
+    "RematTraced": "remat2",
+    "CustomVJPTraced": "custom_vjp_call",
+    "CustomJVPTraced": "custom_jvp_call",
 }
 
 
@@ -75,7 +82,34 @@ def type_of(atom: Variable) -> Shaped:
 
 
 def name(eqn: Equation) -> str:
+    """The primitive's name, the same under `jax_remat3` and its sibling flags."""
+    if eqn.primitive.name == "call_hi_primitive":
+        return _HIGH_LEVEL.get(type(eqn.params["_prim"]).__name__, eqn.primitive.name)
     return eqn.primitive.name
+
+
+def is_high_level(eqn: Equation) -> bool:
+    """Whether `eqn` keeps its parameters, and any body, in an object of its own."""
+    return eqn.primitive.name == "call_hi_primitive"
+
+
+def parameters(eqn: Equation) -> dict[str, Leaf]:
+    """An equation's parameters, to read. A body is under "jaxpr" or "call_jaxpr"."""
+    if not is_high_level(eqn):
+        return eqn.params
+    found = dict(eqn.params["_prim"].params)
+    if name(eqn) in _HIGH_LEVEL.values() and "traced" in found:
+        found["call_jaxpr"] = found["traced"].jaxpr
+    return found
+
+
+def location(*nested: Equation) -> str:
+    """The caller's `file:line` for the last of `nested`, which the others enclose."""
+    for eqn in reversed(nested):
+        for frame in getattr(eqn.source_info.traceback, "frames", ()):
+            if not warn.is_library(frame.file_name):
+                return f"{frame.file_name}:{frame.line_num}"
+    return "an unknown line"
 
 
 @contextlib.contextmanager
@@ -84,6 +118,14 @@ def context(eqn: Equation) -> Iterator[None]:
     scope = str(eqn.source_info.name_stack)
     with eqn.ctx.manager, jax.named_scope(scope) if scope else contextlib.nullcontext():
         yield
+
+
+def at_line_of(eqn: Equation) -> contextlib.AbstractContextManager[object]:
+    """Gives what is traced inside the `location` of `eqn`."""
+    from jax.extend import source_info_util as source
+
+    scope = source.current_name_stack()
+    return source.user_context(eqn.source_info.traceback, name_stack=scope)
 
 
 def bind(eqn: Equation, args: Sequence[Leaf]) -> list[Leaf]:
@@ -97,6 +139,16 @@ def run(program: Program, args: Sequence[Leaf]) -> list[Leaf]:
     env = program.environment(args)
     for eqn in program.equations:
         outputs = bind(eqn, [read(env, x) for x in eqn.invars])
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(env, x) for x in program.outputs]
+
+
+def replay(program: Program, args: Sequence[Leaf]) -> list[Leaf]:
+    """Like `run`, within a trace whose equations will be asked for their `location`."""
+    env = program.environment(args)
+    for eqn in program.equations:
+        with at_line_of(eqn):
+            outputs = bind(eqn, [read(env, x) for x in eqn.invars])
         env.update(zip(eqn.outvars, outputs, strict=True))
     return [read(env, x) for x in program.outputs]
 
@@ -125,12 +177,13 @@ def is_jaxpr(x: Leaf) -> bool:
 
 
 def subprograms(eqn: Equation) -> list[Program]:
-    params = (x if isinstance(x, tuple) else (x,) for x in eqn.params.values())
+    params = (x if isinstance(x, tuple) else (x,) for x in parameters(eqn).values())
     return [program(x) for group in params for x in group if is_jaxpr(x)]
 
 
 def body(eqn: Equation) -> Program:
-    (jaxpr,) = (eqn.params[k] for k in ("jaxpr", "call_jaxpr") if k in eqn.params)
+    params = parameters(eqn)
+    (jaxpr,) = (params[k] for k in ("jaxpr", "call_jaxpr") if k in params)
     return program(jaxpr)
 
 
@@ -156,9 +209,10 @@ def remat_options(eqn: Equation) -> dict[str, Leaf] | None:
     """The keywords of the `jax.checkpoint` that made `eqn`, if one did."""
     if name(eqn) not in ("remat2", "checkpoint"):
         return None
+    params = parameters(eqn)
     return {
-        "policy": eqn.params["policy"],
-        "prevent_cse": eqn.params["prevent_cse"] is not False,
+        "policy": params["policy"],
+        "prevent_cse": params.get("prevent_cse") is not False,
     }
 
 
