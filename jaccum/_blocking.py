@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaccum._base import checks, shield
 from jaccum._base.arrays import promote
+from jaccum._base.public import Public
 from jaccum._base.types import ArrayTree, Leaf, Prefix, Total
 from jaccum._core import accumulator
 from jaccum._core import sums as _sums
@@ -26,7 +27,7 @@ from jaccum._rows.buffer import is_buffer
 _add_in_place = jax.jit(accumulator.add, donate_argnums=0)
 
 
-class AccumulatorClosedError(RuntimeError):
+class AccumulatorClosedError(RuntimeError, metaclass=Public):
     """Raised by a `ConditionalAccumulator` that has been closed."""
 
 

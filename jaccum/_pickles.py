@@ -1,13 +1,13 @@
 """The names under which pickles find jaccum's classes.
 
 A pickle stores the module and the name of each class. New ones name `jaccum` itself, so
-files can move. Those of release 0.1.0 name private modules, which live on as aliases.
+files can move: public classes through their metaclass, and private ones through the
+names below. Those of format 0.1.0 name private modules, which live on as aliases.
 """
 
 import sys
 import types
 
-from jaccum._blocking import AccumulatorClosedError
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.loss import Loss, LossSum
 from jaccum._core.rules import Largest, ReduceOp
@@ -17,12 +17,6 @@ from jaccum._rows.buffer import build as row_buffer
 from jaccum._rows.slices import IndexedSlices
 
 _NAMES = {
-    "AccumulatorClosedError": AccumulatorClosedError,
-    "AccumulatorState": AccumulatorState,
-    "IndexedSlices": IndexedSlices,
-    "Loss": Loss,
-    "ReduceOp": ReduceOp,
-    "WindowState": WindowState,
     "_Largest": Largest,
     "_LazyState": LazyState,
     "_LossSum": LossSum,

@@ -6,7 +6,6 @@ those that `fun` changes are the loop's state, and all others are only read.
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, TypeAlias
 
@@ -16,6 +15,7 @@ from jax.core import Tracer
 
 from jaccum._base import checks, jit
 from jaccum._base.types import Fun, Leaf, Prefix, PyTree
+from jaccum._base.warn import warn
 from jaccum._microbatch import api, call, gradient, keys, outputs
 from jaccum._microbatch.settings import Argument, Settings
 from jaccum._programs import jaxprs
@@ -331,11 +331,10 @@ class _Step:
         if any(self._is_carried(path) for path in changed - set(carried)):
             raise _MoreState
         if lost := changed & set(params):
-            warnings.warn(
+            warn(
                 f"`fun` changes {self._name(min(lost))} in place, and the change is "
                 "lost, because it is being differentiated. Leave it out of `wrt`, or "
-                "change it outside `fun`.",
-                stacklevel=1,
+                "change it outside `fun`."
             )
         loss, state, aux = outputs.unpack(self.call, returned)
         value = loss, ({path: new[path] for path in carried}, state)

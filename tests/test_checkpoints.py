@@ -12,6 +12,7 @@ import sys
 import chex
 import equinox as eqx
 import flax.serialization
+import jax
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
@@ -181,6 +182,22 @@ def test_a_new_pickle_names_no_private_module():
     assert b"jaccum" in stored
     assert b"jaccum." not in stored
     assert pickle.loads(stored)[0]["terms"].value == 4
+
+
+def test_nor_does_a_pickled_class_or_structure():
+    classes = [type(x) for x in (*others().values(), jaccum.init(0.0))]
+    given = classes, jax.tree.structure((MASKED.init(FLAGS), others()))
+    stored = pickle.dumps(given)
+    assert b"jaccum." not in stored
+    assert pickle.loads(stored) == given
+
+
+class Subclass(jaccum.Loss):
+    pass
+
+
+def test_a_subclass_is_pickled_under_its_own_name():
+    assert type(pickle.loads(pickle.dumps(Subclass(1.0, 2)))) is Subclass
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaccum._base import mapped
 from jaccum._base.types import ArrayTree, Axes, Axis, DType, MemorySpace, Shaped
+from jaccum._base.versions import partitions
 
 
 def promote(*dtypes: DType) -> np.dtype:
@@ -46,11 +47,6 @@ def explicit_sharding(x: Shaped) -> NamedSharding | None:
     """The sharding in `x`'s type, which it has only on an Explicit mesh."""
     sharding = mapped.type_of(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
-
-
-def partitions(spec: PartitionSpec) -> tuple[Axis, ...]:
-    """The entries of `spec`. JAX will not iterate over one that is also unreduced."""
-    return tuple(getattr(spec, "partitions", spec))  # JAX 0.10.0 has no such field.
 
 
 def sharded_over(x: Shaped) -> list[Axes]:

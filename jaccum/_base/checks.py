@@ -1,6 +1,7 @@
 """Argument checks, with errors that name the argument or the leaf."""
 
 import numbers
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaccum._base.types import DType, IsLeaf, Leaf, Mask, Prefix, PyTree
 
+_T = TypeVar("_T")
 _INT32 = np.iinfo(np.int32)
 
 
@@ -21,6 +23,12 @@ def leaf_name(root: str, path: jax.tree_util.KeyPath) -> str:
 def leaf_names(root: str, tree: PyTree, is_leaf: IsLeaf | None = None) -> list[str]:
     """Spells every leaf of `tree`, in order."""
     return [leaf_name(root, p) for p, _ in jax.tree.leaves_with_path(tree, is_leaf)]
+
+
+def find(tree: object, types: type[_T] | tuple[type[_T], ...]) -> list[_T]:
+    """The outermost nodes of `tree` that are of these types."""
+    nodes = jax.tree.leaves(tree, lambda x: isinstance(x, types))
+    return [x for x in nodes if isinstance(x, types)]
 
 
 def is_array(x: Leaf) -> bool:

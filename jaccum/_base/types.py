@@ -1,12 +1,15 @@
 """Names for the things that Python's types cannot spell."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 
 PyTree: TypeAlias = Any
 """Nested containers, with leaves of any kind."""
+
+Tree = TypeVar("Tree")
+"""A pytree that comes back in the structure that it came in."""
 
 ArrayTree: TypeAlias = Any
 """A pytree whose leaves are arrays, or sparse arrays."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import math
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -22,6 +21,7 @@ from jaccum._base.arrays import (
     store_like,
     sum_dtype,
 )
+from jaccum._base.public import Public
 from jaccum._base.types import (
     ArrayTree,
     Axes,
@@ -35,6 +35,7 @@ from jaccum._base.types import (
     Shaped,
     Total,
 )
+from jaccum._base.warn import warn
 from jaccum._core import align
 from jaccum._core import sums as _sums
 from jaccum._core.rules import Largest, ReduceOp
@@ -43,7 +44,14 @@ from jaccum._rows import buffer, slices
 _logger = logging.getLogger("jaccum")
 
 
-class AccumulatorState(NamedTuple):
+class _Fields(NamedTuple):
+    sum: PyTree
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride] - hides tuple.count
+    step: Array
+    weight: Array
+
+
+class AccumulatorState(_Fields, metaclass=Public):
     """An open window of gradients. Its structure, shapes and dtypes never change.
 
     Attributes:
@@ -54,10 +62,7 @@ class AccumulatorState(NamedTuple):
             weights are given.
     """
 
-    sum: ArrayTree
-    count: Array  # pyright: ignore[reportIncompatibleMethodOverride] - hides tuple.count
-    step: Array
-    weight: Array
+    __slots__ = ()
 
 
 def init(
@@ -228,13 +233,12 @@ def warn_of_overflow(sums: ArrayTree) -> None:
     for i, total in enumerate(jax.tree.leaves(sums, _sums.is_total)):
         narrow = total.dtype.itemsize < 4 and total.dtype != jnp.bfloat16
         if narrow and not isinstance(total, Largest):
-            warnings.warn(
+            warn(
                 f"{checks.leaf_names('grads', sums, _sums.is_total)[i]} is summed in "
                 f"{total.dtype}, where `weight * gradient` overflows at "
                 f"{float(jnp.finfo(total.dtype).max):,.0f} even if the mean fits. "
                 "Leave `dtype` out or use bfloat16, or divide every weight by a "
-                "window's usual total.",
-                stacklevel=4,
+                "window's usual total."
             )
             return
 

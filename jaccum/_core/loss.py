@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaccum._base import checks, mapped
 from jaccum._base.arrays import along_rows, at_least_float32
+from jaccum._base.public import Public
 from jaccum._base.types import AxisName, Leaf, PyTree
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
@@ -22,7 +23,7 @@ from jaccum._core.rules import ReduceOp
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
-class Loss:
+class Loss(metaclass=Public):
     """A reduced loss, with what it takes to combine it with another microbatch's.
 
     Multiplying or dividing by a scalar keeps the weight. So does adding a scalar to a
@@ -50,7 +51,8 @@ class Loss:
     weight: Leaf
     reduction: ReduceOp
 
-    __array_ufunc__ = None  # Makes NumPy's scalars defer to the operators below.
+    # With `__jax_array__`, JAX's operators would take the value and drop the weight.
+    _advice = "for its array, write `loss.value`"
 
     def __init__(
         self, value: ArrayLike, weight: ArrayLike, reduction: ReduceOp | str = "mean"
@@ -109,6 +111,59 @@ class Loss:
 
     def __float__(self) -> float:
         return float(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else str(self)
+
+    def __round__(self, ndigits: int | None = None) -> float:
+        return round(float(self), ndigits)
+
+    def __lt__(self, other: "Loss | ArrayLike") -> Array:
+        return jnp.less(self.value, _value_of(other))
+
+    def __le__(self, other: "Loss | ArrayLike") -> Array:
+        return jnp.less_equal(self.value, _value_of(other))
+
+    def __gt__(self, other: "Loss | ArrayLike") -> Array:
+        return jnp.greater(self.value, _value_of(other))
+
+    def __ge__(self, other: "Loss | ArrayLike") -> Array:
+        return jnp.greater_equal(self.value, _value_of(other))
+
+    def __array_ufunc__(
+        self,
+        ufunc: np.ufunc,
+        method: str,
+        *inputs: "Loss | ArrayLike",
+        **options: object,
+    ) -> object:
+        """Keeps the weight where a NumPy scalar comes first, and answers tests."""
+        if method == "__call__" and not options:
+            if name := _OPERATORS.get(ufunc):
+                first, second = inputs
+                side, other = ("", second) if first is self else ("r", first)
+                if operation := getattr(self, f"__{side}{name}__", None):
+                    return operation(other)
+            elif ufunc in (np.equal, np.not_equal):  # As for any other object.
+                return (inputs[0] is inputs[1]) == (ufunc is np.equal)
+            elif all(types.endswith("?") or "O" in types for types in ufunc.types):
+                return ufunc(*map(_value_of, inputs))
+        raise TypeError(
+            f"`numpy.{ufunc.__name__}` would drop the weight of a `Loss`. Pass "
+            "`loss.value`."
+        )
+
+
+_OPERATORS = {
+    np.add: "add",
+    np.subtract: "sub",
+    np.multiply: "mul",
+    np.divide: "truediv",
+}
+
+
+def _value_of(x: "Loss | ArrayLike") -> ArrayLike:
+    return x.value if isinstance(x, Loss) else x
 
 
 def refuse_terms(count: int, name: str) -> NoReturn:

@@ -14,10 +14,11 @@ from jax import Array, lax
 
 from jaccum._base import arrays, mapped
 from jaccum._base.arrays import along_rows, at_least_float32, promote
+from jaccum._base.public import PublicEnum
 from jaccum._base.types import Axes, DType, Shaped, Total
 
 
-class ReduceOp(str, enum.Enum):  # noqa: UP042 - the public base classes are fixed.
+class ReduceOp(str, enum.Enum, metaclass=PublicEnum):  # noqa: UP042 - fixed bases.
     """A sum or a weighted mean.
 
     Every `reduction=` takes a member, or its name as a string in any case.

@@ -1,7 +1,5 @@
 """`accumulate`: many calls, one update."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.types import ArrayTree, AxisName, Mask, Prefix, PyTree
+from jaccum._base.warn import warn
 from jaccum._core import accumulator
 from jaccum._core.loss import Loss
 from jaccum._core.rules import ReduceOp
@@ -132,11 +131,10 @@ def accumulate(
 def _scalar_value(value: Loss | ArrayLike, weighted: bool) -> Array:
     if isinstance(value, Loss):
         if value.reduction is ReduceOp.MEAN and not weighted:
-            warnings.warn(
+            warn(
                 "`value` is a mean `Loss`, but `weight` is not given, so this gradient "
                 "weighs 1 however many rows or tokens are behind it. Pass "
-                "`weight=loss.weight`, or `weight=1` if that is what you mean.",
-                stacklevel=3,
+                "`weight=loss.weight`, or `weight=1` if that is what you mean."
             )
         value = value.value
     checks.scalar("value", value, "the loss", jnp.floating, jnp.integer)

@@ -53,7 +53,9 @@ def replace(
             x for x in jax.tree.leaves(sums, _sums.is_total) if isinstance(x, Array)
         ]
         # Fresh zeros would be copied into place, where a select is not.
-        return _sums.clear(sums, run & _after(new, run, dense)), vary_like(new, kept)
+        return _sums.clear(sums, run & _true_after(new, run, dense)), vary_like(
+            new, kept
+        )
 
     types = jax.eval_shape(closing)
     return _branch(run, closing, lambda: vary_like((sums, kept), types))
@@ -113,7 +115,7 @@ def emit(
         filled = dict.fromkeys(early, _same)
         updates, new = close(lax.platform_dependent(sums, default=fill, **filled))
         carried = jax.tree.leaves(updates, is_slices)
-        stored = _after(new, run, list(shared.values()))
+        stored = _true_after(new, run, list(shared.values()))
         for i, total in shared.items():
             carried[i] = jnp.where(stored, carried[i].astype(total.dtype), total)
         return carried, vary_like(new, kept)
@@ -164,12 +166,15 @@ def _branch(run: Array, closing: Branch, idle: Branch) -> ArrayTree:
     )
 
 
-def _after(state: ArrayTree, true: Array, sums: list[Array]) -> ArrayLike:
+def _true_after(state: ArrayTree, true: Array, sums: list[Array]) -> ArrayLike:
     """`True`, but not before XLA has stored the leaves of `state` that are like `sums`.
 
     Lion's update and new momentum each read what the other overwrites. In no set order
     XLA's CPU back end copies both; with the state first, one copy is enough. A branch
     that never runs sets that order for free, and unlike a barrier it survives fusion.
+
+    On a CPU it saves one gradient of temporaries in `train_step`, and over half of the
+    time of Lion's window. `test_temporaries_do_not_exceed_the_peers` notices its loss.
     """
     shapes = {total.shape for total in sums}
     leaves = [

@@ -1,15 +1,15 @@
 """What the inner optimizer is given, and what is kept of what it returns."""
 
-import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 
 from jaccum._base import arrays, checks
-from jaccum._base.types import ArrayTree, DType, Fun, Leaf, Path, PyTree, Shaped
+from jaccum._base.types import ArrayTree, DType, Leaf, Path, PyTree, Shaped, Tree
+from jaccum._base.warn import warn
 from jaccum._core import sums as _sums
 from jaccum._optimizer.lazy import holds_lazy
 from jaccum._rows import slices
@@ -22,11 +22,13 @@ class Leaves(NamedTuple):
         params: Their parameters, as far as the caller gave them.
         dtypes: The dtypes of the gradients that came in.
         frozen: For each frozen leaf, something of its shape.
+        depth: As in `lookahead.Trained`.
     """
 
     params: dict[Path, Leaf]
     dtypes: dict[Path, DType]
     frozen: dict[Path, Shaped]
+    depth: int
 
     def integers(self) -> set[Path]:
         """The leaves that have no gradient because of their type."""
@@ -38,35 +40,37 @@ class Leaves(NamedTuple):
             and not jnp.issubdtype(slices.dtype_of(x), jnp.inexact)
         }
 
+    def replace_untrained(
+        self, updates: Tree, nothing: Callable[[object], object]
+    ) -> Tree:
+        """Keeps weight decay and momentum off frozen leaves, and off integers.
+
+        Their updates become `nothing(x)`, for an `x` of the right type.
+        """
+        integers = self.integers()
+
+        def replace(path: Path, update: object) -> object:
+            if (path := path[self.depth :]) in integers:
+                return nothing(self.params[path])
+            return nothing(update) if path in self.frozen else update
+
+        return jax.tree.map_with_path(replace, updates, is_leaf=slices.is_slices)
+
 
 def is_slot(x: Leaf) -> bool:
     """Whether `x` stands for one leaf in a tree of sums, where `None` is no sum."""
     return x is None or _sums.is_total(x)
 
 
-def trained(params: PyTree, state: PyTree) -> PyTree:
-    """The parameters that gradients are of: the fast ones, under `optax.lookahead`."""
-
-    def is_lookahead(x: PyTree) -> bool:
-        return isinstance(x, optax.LookaheadState)
-
-    ahead = isinstance(params, optax.LookaheadParams) and any(
-        map(is_lookahead, jax.tree.leaves(state, is_lookahead))
-    )
-    return params.fast if ahead else params
-
-
-def like_gradients(params: PyTree, grads: ArrayTree) -> PyTree:
+def like_gradients(params: Tree, grads: object, depth: int) -> Tree:
     """Shards `params` as `grads`, where Explicit types would not let the two be added.
 
     A gradient that is sharded less than its parameter can be, and moves nothing.
     """
     by_path = dict(jax.tree.leaves_with_path(grads, _sums.is_total))
-    if isinstance(params, optax.LookaheadParams) and type(grads) is not type(params):
-        return optax.LookaheadParams(*(like_gradients(x, grads) for x in params))
 
     def move(path: Path, x: Leaf) -> Leaf:
-        grad = by_path.get(path, x)
+        grad = by_path.get(path[depth:], x)
         if not checks.is_array(grad) or jnp.shape(grad) != jnp.shape(x):
             return x
         pairs = zip(arrays.sharded_over(grad), arrays.sharded_over(x), strict=True)
@@ -130,33 +134,9 @@ def keep_types(new: PyTree, old: PyTree, leaves: Leaves) -> PyTree:
             and not jnp.issubdtype(stored, jnp.inexact)
             and not any(path[i:] in unused for i in range(len(path) + 1))
         ):
-            warnings.warn(
+            warn(
                 f"{checks.leaf_name('inner_state', path)} starts as {stored}, so the "
                 f"{wanted} that `inner` puts there is truncated to an integer. Make "
-                "it a float in `inner.init`: 0.0, not 0.",
-                stacklevel=2,
+                "it a float in `inner.init`: 0.0, not 0."
             )
     return arrays.cast_like(new, old)
-
-
-def spare(updates: PyTree, params: PyTree, leaves: Leaves, nothing: Fun) -> PyTree:
-    """Keeps weight decay and momentum off frozen leaves, and off integers.
-
-    Their updates become `nothing(x)`, for an `x` of the right type.
-    """
-    integers = leaves.integers()
-    if not integers and not leaves.frozen:
-        return updates
-
-    def spared(path: Path, update: Leaf) -> Leaf:
-        if path in integers:
-            return nothing(leaves.params[path])
-        return nothing(update) if path in leaves.frozen else update
-
-    def over(tree: PyTree) -> PyTree:
-        return jax.tree.map_with_path(spared, tree, is_leaf=slices.is_slices)
-
-    ahead = isinstance(updates, optax.LookaheadParams) and not isinstance(
-        params, optax.LookaheadParams
-    )
-    return optax.LookaheadParams(*map(over, updates)) if ahead else over(updates)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,13 +13,12 @@ from jax import Array
 from jaccum._base import checks, jit
 from jaccum._base.arrays import replicate
 from jaccum._base.types import ArrayTree, Leaf, Path, PyTree
+from jaccum._base.warn import warn
 from jaccum._optimizer.state import WindowState
 from jaccum._programs import elementwise
 from jaccum._rows import merging, slices
 from jaccum._rows.slices import IndexedSlices, is_slices, is_sparse
-from jaccum._rows.updates import apply_updates
-
-__all__ = ["LazyState", "apply_updates", "holds_lazy", "lazy"]
+from jaccum._rows.tables import get_rows, set_rows
 
 _logger = logging.getLogger("jaccum")
 _ACCUMULATORS = (WindowState, optax.MultiStepsState, optax.ApplyEvery)
@@ -32,13 +30,8 @@ class LazyState(NamedTuple):
     inner_state: PyTree
 
 
-def _holds(state: PyTree, types: type | tuple[type, ...]) -> bool:
-    nodes = jax.tree.leaves(state, lambda x: isinstance(x, types))
-    return any(isinstance(x, types) for x in nodes)
-
-
 def holds_lazy(state: PyTree) -> bool:
-    return _holds(state, LazyState)
+    return bool(checks.find(state, LazyState))
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -73,7 +66,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     def init(params: PyTree) -> LazyState:
         state = inner.init(params)
-        if _holds(state, _ACCUMULATORS):
+        if checks.find(state, _ACCUMULATORS):
             raise ValueError(
                 "An accumulator inside `lazy` would see each call's rows alone, and "
                 "lose the rest of its window. Write "
@@ -111,12 +104,11 @@ def _update_rows(
     sparse = {name: x for name, x in named.items() if is_sparse(x)}
     if not sparse:
         return inner.update(grads, state, params, **extra_args)
-    if _holds(state, optax.LookaheadState):
-        warnings.warn(
+    if checks.find(state, optax.LookaheadState):
+        warn(
             "`optax.lookahead` moves every row when it synchronizes, so `lazy` runs "
             f"it on the whole of {', '.join(sparse)}, as a dense optimizer. Leave "
-            "`lazy` out and call `jaccum.densify` on the gradients.",
-            stacklevel=2,
+            "`lazy` out and call `jaccum.densify` on the gradients."
         )
         dense = structure.unflatten(map(slices.to_dense, leaves))
         return inner.update(dense, state, params, **extra_args)
@@ -166,7 +158,7 @@ def _update_rows(
         updated[name] = _shaped_like(slices.canonical(rows), sparse[name])
         for i in followers[name]:
             if i < len(new):
-                new[i] = merging.set_rows(held[i], rows.indices, view.touched(new[i]))
+                new[i] = set_rows(held[i], rows.indices, view.touched(new[i]))
     return structure.unflatten(updated.values()), state_structure.unflatten(new)
 
 
@@ -188,11 +180,11 @@ class _View(NamedTuple):
     def read(self, x: Array) -> Array:
         if self.is_whole:
             return replicate(jnp.asarray(x))
-        return merging.get_rows(x, slices.pad(self.table, self.count).indices)
+        return get_rows(x, slices.pad(self.table, self.count).indices)
 
     def touched(self, x: Array) -> Array:
         if self.is_whole:
-            return merging.get_rows(x, self.table.indices)
+            return get_rows(x, self.table.indices)
         return x[: self.table.indices.size]
 
 

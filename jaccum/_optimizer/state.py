@@ -1,5 +1,6 @@
 """The state of `accumulate`: how to read it, and how to get one from `MultiSteps`."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,25 +9,14 @@ import optax
 from jax import Array
 
 from jaccum._base import checks
+from jaccum._base.public import Public
 from jaccum._base.types import ArrayTree, PyTree
 from jaccum._core import accumulator
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.rules import Largest, ReduceOp
 
 
-class WindowState(NamedTuple):
-    """The state of `accumulate`.
-
-    Read it through the attributes below. The other fields store the accumulator and
-    the value, under names that leave `"count"` and `"value"` to the inner optimizer in
-    `optax.tree.get` and `optax.tree.set`.
-
-    Attributes:
-        inner_state: The inner optimizer's state.
-        updated: Whether this very call ran the inner optimizer.
-        dropped: How many gradients were stale or skipped so far, over all replicas.
-    """
-
+class _Fields(NamedTuple):
     grad_sum: ArrayTree
     grad_count: Array
     global_step: Array
@@ -38,6 +28,29 @@ class WindowState(NamedTuple):
     # Not `grad_weight`: some of a window's gradients may have come without a value.
     value_weight: Array
     last_value: Array
+
+
+class WindowState(_Fields, metaclass=Public):
+    """The state of `accumulate`.
+
+    Read it through the attributes below. The other fields store the accumulator and
+    the value, under names that leave `"count"` and `"value"` to the inner optimizer in
+    `optax.tree.get` and `optax.tree.set`.
+
+    Attributes:
+        inner_state: The inner optimizer's state.
+        dropped: How many gradients were stale or skipped so far, over all replicas.
+    """
+
+    __slots__ = ()
+
+    @property
+    def updated(self) -> Array:  # pyright: ignore[reportIncompatibleVariableOverride] - read-only
+        """Whether this very call ran the inner optimizer."""
+        flag = self[self._fields.index("updated")]
+        if _is_variable(flag):
+            return _with_truth_value(type(flag))(_array(flag))
+        return flag
 
     @property
     def accumulator(self) -> AccumulatorState:
@@ -51,6 +64,16 @@ class WindowState(NamedTuple):
         return _array(self.last_value)
 
 
+def _is_variable(x: object) -> bool:
+    return hasattr(type(x), "get_metadata")
+
+
+@functools.cache
+def _with_truth_value(variable: type) -> type:
+    """A class of Flax NNX variables that `if` can test, which Flax's own cannot be."""
+    return type(variable.__name__, (variable,), {"__bool__": lambda x: bool(x[...])})
+
+
 def _array(field: PyTree) -> Array:
     """The array in a field, which Flax NNX wraps in a `Variable`."""
     (array,) = jax.tree.leaves(field)
@@ -60,17 +83,14 @@ def _array(field: PyTree) -> Array:
 def _pack(sums: ArrayTree) -> ArrayTree:
     """Puts each `Largest` round its NNX `Variable`, which can only store an array."""
 
-    def is_variable(x: PyTree) -> bool:
-        return hasattr(type(x), "get_metadata")
-
     def pack(x: PyTree) -> PyTree:
-        if not is_variable(x) or not any(
+        if not _is_variable(x) or not any(
             map(_is_largest, jax.tree.leaves(x, _is_largest))
         ):
             return x
         return Largest(jax.tree.map(lambda y: y.largest, x, is_leaf=_is_largest))
 
-    return jax.tree.map(pack, sums, is_leaf=is_variable)
+    return jax.tree.map(pack, sums, is_leaf=_is_variable)
 
 
 def _unpack(sums: ArrayTree) -> ArrayTree:
@@ -83,10 +103,6 @@ def _unpack(sums: ArrayTree) -> ArrayTree:
 
 def _is_largest(x: PyTree) -> bool:
     return isinstance(x, Largest)
-
-
-def is_window(x: PyTree) -> bool:
-    return isinstance(x, WindowState)
 
 
 def new_window(accumulator: AccumulatorState, inner_state: PyTree) -> WindowState:
@@ -120,7 +136,7 @@ def has_updated(opt_state: PyTree) -> Array:
         >>> bool(jaccum.has_updated(state))
         False
     """
-    windows = list(filter(is_window, jax.tree.leaves(opt_state, is_window)))
+    windows = checks.find(opt_state, WindowState)
     if not windows:
         raise ValueError(
             f"`opt_state` is {checks.describe(opt_state)} and holds no `WindowState`. "

@@ -1,7 +1,7 @@
 """A window of gradients: what enters it, when it closes, and what closing does."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,13 +27,14 @@ from jaccum._core import accumulator, align
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.rules import Largest, ReduceOp
-from jaccum._optimizer import gate
+from jaccum._optimizer import gate, lookahead
 from jaccum._optimizer import inner as _inner
 from jaccum._optimizer.inner import Leaves
-from jaccum._optimizer.lazy import apply_updates, holds_lazy
-from jaccum._optimizer.state import WindowState, is_window, new_window
+from jaccum._optimizer.lazy import holds_lazy
+from jaccum._optimizer.state import WindowState, new_window
 from jaccum._rows import merging, slices
 from jaccum._rows.buffer import is_buffer
+from jaccum._rows.updates import apply_updates
 
 Every = ArrayLike | Callable[[Array], ArrayLike]
 ShouldSkip = Callable[[ArrayTree, Array, PyTree], tuple[ArrayLike, PyTree]]
@@ -86,7 +87,7 @@ class Window:
     def init(self, params: PyTree) -> WindowState:
         inner_state = self.inner.init(params)
         empty = accumulator.empty(
-            _inner.trained(params, inner_state),
+            lookahead.unwrap(params, inner_state).params,
             self.dtype,
             0,
             self.axes,
@@ -94,10 +95,10 @@ class Window:
             self.frozen,
             self.keep_max,
         )
-        # `optax.tree_map_params` maps whatever is made of its placeholder. A sum with
-        # row buffers, maxima or gaps is not like the parameters, and has to stay whole.
+        # `optax.tree_map_params` calls this on a node that holds nothing, and maps what
+        # is made of it. A sum with row buffers, maxima or gaps has to stay whole.
         special = jax.tree.leaves([self.max_rows, self.frozen, self.keep_max])
-        if any(special) and type(params).__name__ == "_ParamsPlaceholder":
+        if any(special) and _is_bare_node(params):
             empty = empty._replace(sum=0)
         return new_window(empty, inner_state)
 
@@ -114,9 +115,8 @@ class Window:
 
     def leaves(self, state: WindowState, params: PyTree, *grads: ArrayTree) -> Leaves:
         """Reads the masks, and refuses a state that was made with other ones."""
-        held = dict(
-            jax.tree.leaves_with_path(_inner.trained(params, state.inner_state))
-        )
+        trained, depth = lookahead.unwrap(params, state.inner_state)
+        held = dict(jax.tree.leaves_with_path(trained))
         given = {
             path: x
             for part in grads
@@ -158,7 +158,8 @@ class Window:
                     "a window has just closed, give the state this optimizer's sums: "
                     "`state._replace(grad_sum=tx.init(params).grad_sum)`."
                 )
-        return Leaves(held, {p: slices.dtype_of(x) for p, x in given.items()}, frozen)
+        dtypes = {path: slices.dtype_of(x) for path, x in given.items()}
+        return Leaves(held, dtypes, frozen, depth)
 
     def offer(
         self,
@@ -245,8 +246,7 @@ class Window:
         )
         sums = _sums.clear(sums, verdict.ready)
         new = _settle(new._replace(grad_sum=sums, **kept), verdict, state)
-        trained = _inner.trained(params, state.inner_state)
-        return _inner.spare(updates, trained, leaves, _sums.nothing_like), new
+        return leaves.replace_untrained(updates, _sums.nothing_like), new
 
     def apply(
         self,
@@ -270,15 +270,15 @@ class Window:
             flush: Whether to close the window, however full it is.
         """
         verdict = self._agree(fetch(old), new, flush)
-        trained = _inner.trained(params, new.inner_state)
-        moving = _inner.spare(params, trained, leaves, lambda _: None)
+        moving = leaves.replace_untrained(params, lambda _: None)
 
         def close(total: ArrayTree) -> ArrayTree:
             given, start = (
-                _inner.like_gradients(on_device(x), total) for x in (params, moving)
+                _inner.like_gradients(on_device(x), total, leaves.depth)
+                for x in (params, moving)
             )
             updates, kept = self._close(new, total, verdict, given, leaves, True, {})
-            updates = _inner.spare(updates, trained, leaves, lambda _: None)
+            updates = leaves.replace_untrained(updates, lambda _: None)
             return cast_like(apply_updates(start, updates), moving), kept
 
         sums, (moved, kept) = gate.replace(
@@ -365,11 +365,18 @@ class Window:
 
 
 def check_state(state: PyTree) -> None:
-    if not is_window(state):
+    if not isinstance(state, WindowState):
         raise TypeError(
             f"`state` is {checks.describe(state)}. Pass the `WindowState` from "
             "this transformation's `init`, or from `jaccum.from_multi_steps`."
         )
+
+
+def _is_bare_node(x: object) -> bool:
+    """Whether `x` is a pytree node without children, and no empty container."""
+    structure = jax.tree.structure(x)
+    is_empty = (structure.num_nodes, structure.num_leaves) == (1, 0)
+    return is_empty and not isinstance(x, Collection | None)
 
 
 def _closed(state: WindowState) -> dict[str, ArrayTree]:

@@ -10,7 +10,6 @@ an optimizer is given enough rows to choose as it does for the whole table.
 """
 
 import itertools
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, NoReturn, TypeAlias
 
@@ -20,6 +19,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaccum._base.types import ArrayTree, Leaf, PyTree, Shaped
+from jaccum._base.warn import warn
 from jaccum._programs import jaxprs
 from jaccum._rows.slices import IndexedSlices
 
@@ -80,12 +80,11 @@ def rows_needed(
     probe = _probe(attempt, whole, taken)
     _follow(probe.program, marks, set(probe.counts.values()) - inner_axes)
     if _draws_noise(probe.program, set(probe.counts.values())):
-        warnings.warn(
+        warn(
             "The optimizer inside `lazy` draws random numbers for the touched rows "
             "alone. That is not the dense optimizer's noise, and it shows which rows "
             "were touched, so it gives no privacy. Leave `lazy` out and call "
-            "`jaccum.densify` on the gradients.",
-            stacklevel=2,
+            "`jaccum.densify` on the gradients."
         )
 
     counts = {name: len(rows) for name, rows in grads.items()}

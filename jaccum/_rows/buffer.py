@@ -9,8 +9,8 @@ from jax import Array
 
 from jaccum._base.arrays import nan_if
 from jaccum._base.types import DType, Leaf
-from jaccum._rows.merging import assign_slots, sum_slots
 from jaccum._rows.slices import IndexedSlices
+from jaccum._rows.tables import assign_slots, sum_slots
 
 
 class _Fields(NamedTuple):

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import operator
 import sys
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,8 +16,10 @@ from jax.typing import ArrayLike
 
 from jaccum._base import checks
 from jaccum._base.arrays import along_rows, replicate
+from jaccum._base.public import Public
 from jaccum._base.types import Leaf, PyTree, Shaped
-from jaccum._rows import scatter
+from jaccum._base.warn import warn
+from jaccum._rows import scatter, tables
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR
@@ -28,7 +29,7 @@ _LARGE = 100_000_000
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
-class IndexedSlices:
+class IndexedSlices(metaclass=Public):
     """The gradient of `table[indices]`, held as rows instead of as a table.
 
     Duplicates add, any order will do, and negative indices wrap. The index
@@ -72,9 +73,9 @@ class IndexedSlices:
 
     def __radd__(self, table: Leaf) -> Array:
         """`table + slices`: how `optax.apply_updates` and `nnx.Optimizer` apply one."""
-        from jaccum._rows.updates import apply_updates  # It imports this file.
-
-        return apply_updates(table, self) if checks.is_array(table) else NotImplemented
+        if not checks.is_array(table):
+            return NotImplemented
+        return add_update("updates", table, self)
 
     def with_values(self, values: Shaped) -> "IndexedSlices":
         return IndexedSlices(values, self.indices, self.dense_shape)
@@ -217,6 +218,23 @@ def add_rows(table: Array, slices: IndexedSlices) -> Array:
     return scatter.add(table, slices.indices, slices.values)
 
 
+def add_update(name: str, table: ArrayLike, update: IndexedSlices) -> Array:
+    """Checks the update of a parameter, and adds it."""
+    check_slices(name, update)
+    if update.dense_shape != jnp.shape(table):
+        raise ValueError(
+            f"{name} has dense shape {update.dense_shape}, but its parameter has "
+            f"shape {jnp.shape(table)}. Pass `table.shape` as `dense_shape`."
+        )
+    return _add_update(table, update)
+
+
+@jax.jit
+def _add_update(table: Array, update: IndexedSlices) -> Array:
+    rows = canonical(update)
+    return tables.add_update(table, rows.indices, rows.values)
+
+
 def to_dense(leaf: Leaf) -> Leaf:
     return _to_dense(leaf) if is_sparse(leaf) else leaf
 
@@ -252,9 +270,8 @@ def densify(tree: PyTree) -> PyTree:
     check_all_slices("tree", tree)
     for path, leaf in jax.tree.leaves_with_path(tree, is_sparse):
         if is_sparse(leaf) and (size := math.prod(shape_of(leaf))) >= _LARGE:
-            warnings.warn(
+            warn(
                 f"Densifying {checks.leaf_name('tree', path)} makes an array of "
-                f"{size:,} elements. `jaccum.lazy` and `max_rows` keep it sparse.",
-                stacklevel=2,
+                f"{size:,} elements. `jaccum.lazy` and `max_rows` keep it sparse."
             )
     return jax.tree.map(to_dense, tree, is_leaf=is_sparse)

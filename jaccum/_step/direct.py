@@ -17,10 +17,10 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._microbatch import gradient
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
-from jaccum._optimizer import inner
-from jaccum._optimizer.lazy import apply_updates
-from jaccum._optimizer.state import WindowState, is_window
+from jaccum._optimizer import inner, lookahead
+from jaccum._optimizer.state import WindowState
 from jaccum._rows.slices import densify
+from jaccum._rows.updates import apply_updates
 from jaccum._step import trees
 
 Result = tuple[PyTree, PyTree, PyTree]
@@ -36,8 +36,8 @@ def step(
     **kwargs: PyTree,
 ) -> Result:
     """One update from one call."""
-    args = (inner.trained(params, state), *args)
-    windows = list(filter(is_window, jax.tree.leaves(state, is_window)))
+    model, depth = lookahead.unwrap(params, state)
+    args, windows = (model, *args), checks.find(state, WindowState)
     settings = _with_maxima(settings, args[0], windows)
     value, grads = gradient.value_and_grad(settings, args, kwargs)
     loss, extra = _loss(value), {"value": _scalar(value)}
@@ -51,7 +51,7 @@ def step(
         extra |= {"_loss": loss}
     old = trees.floats(params)
     grads, given, start = arrays.on_device((grads, state, old))
-    start = inner.like_gradients(start, grads)
+    start = inner.like_gradients(start, grads, depth)
     updates, new_state = tx.update(
         grads, given, start, **(extra if _takes_extras(tx) else {})
     )

@@ -16,11 +16,13 @@ from jax.core import Tracer
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaccum._base import checks, jit, mapped
-from jaccum._base.arrays import on_device, partitions
+from jaccum._base.arrays import on_device
 from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, Prefix, PyTree
+from jaccum._base.versions import partitions
 from jaccum._core import sums as _sums
 from jaccum._microbatch import batch, placement
 from jaccum._optimizer import window as _window
+from jaccum._optimizer.lookahead import Trained
 from jaccum._optimizer.replicas import merge_replicas, open_window
 from jaccum._optimizer.state import WindowState
 from jaccum._programs import localize
@@ -35,7 +37,8 @@ class Layout:
         axes: Those of the window's axes that need a leading replica axis.
     """
 
-    def __init__(self, params: PyTree, axes: Axes, grad_sharding: Prefix) -> None:
+    def __init__(self, trained: Trained, axes: Axes, grad_sharding: Prefix) -> None:
+        params, self._depth = trained
         leaves = dict(jax.tree.leaves_with_path(params))
         own = list(map(_sharding_of, leaves.values()))
         given = checks.broadcast_prefix(
@@ -60,6 +63,7 @@ class Layout:
         """Shards `params` as their gradients, for `init` to copy the layout from."""
 
         def place(path: Path, x: Leaf) -> Leaf:
+            path = path[self._depth :]
             moves = path in self._given and checks.is_array(x) and not self._mesh.empty
             return self._put(x, self._specs[path]) if moves else x
 

@@ -14,7 +14,7 @@ from jaccum._core import accumulator
 from jaccum._microbatch import api, call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer.api import Accumulating
-from jaccum._optimizer.inner import trained
+from jaccum._optimizer.lookahead import unwrap
 from jaccum._optimizer.window import Window
 from jaccum._step import direct, layout, trees, windowed
 
@@ -155,16 +155,12 @@ class TrainStep:
     def init(self, params: PyTree) -> PyTree:
         """`tx.init` of the floating-point leaves, laid out for the step's mesh."""
         floats = trees.floats(params)
-        if isinstance(floats, optax.LookaheadParams):
-            placed = self._layout(floats.fast)
-            floats = optax.LookaheadParams(*map(placed.like_gradients, floats))
-        else:
-            placed = self._layout(floats)
-            floats = placed.like_gradients(floats)
+        if self._settings.grad_sharding is not None:
+            placed = self._layout(floats, jax.eval_shape(self._tx.init, floats))
+            return self.split(self._tx.init(placed.like_gradients(floats)), params)
         state = self._tx.init(floats)
-        if placed.axes or self._settings.grad_sharding is not None:
-            state = self.split(state, params)
-        return state
+        placed = self._layout(floats, state)
+        return placed.split(state) if placed.axes else state
 
     def merge(self, opt_state: PyTree) -> PyTree:
         """Adds up the replicas' open windows, as `merge_replicas` does, to be saved.
@@ -175,11 +171,11 @@ class TrainStep:
 
     def split(self, merged: PyTree, params: PyTree) -> PyTree:
         """Undoes `merge` on any number of devices, laid out like `params`."""
-        return self._layout(trained(trees.floats(params), merged)).split(merged)
+        return self._layout(trees.floats(params), merged).split(merged)
 
-    def _layout(self, params: PyTree) -> layout.Layout:
+    def _layout(self, params: object, state: object) -> layout.Layout:
         axes = () if self._window is None else self._window.axes
-        return layout.Layout(params, axes, self._settings.grad_sharding)
+        return layout.Layout(unwrap(params, state), axes, self._settings.grad_sharding)
 
     def _arguments(
         self,

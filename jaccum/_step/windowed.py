@@ -17,7 +17,7 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._microbatch import gradient, mesh, parameters, placement
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
-from jaccum._optimizer import inner
+from jaccum._optimizer import inner, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState
 from jaccum._optimizer.window import Window
@@ -38,7 +38,7 @@ def step(
 ) -> Result:
     """Adds this call's gradient into the window's sum, and updates if that closes."""
     _window.check_state(state)
-    model = inner.trained(params, state.inner_state)
+    model = lookahead.unwrap(params, state.inner_state).params
     args, opened = (model, *args), _window.fetch(state)
     leaves = window.leaves(opened, trees.floats(params), trees.floats(model))
     paths = [path for path, _ in jax.tree.leaves_with_path(model)]

@@ -83,3 +83,33 @@ def test_replica_loss_leaves_sums_and_scalars_unscaled():
 def test_wrong_combinations_give_the_recipe(call, error, message):
     with pytest.raises(error, match=message):
         call(jaccum.reduce_loss(LOSSES))
+
+
+def test_a_loss_is_printed_and_compared_as_its_value():
+    loss = jaccum.reduce_loss(jnp.array([1.0, 2.0]))
+    assert f"{loss:.2f} {loss + loss:5.1e} {round(loss / 7, 2)}" == "1.50 3.0e+00 0.21"
+    assert f"{loss}" == str(loss)
+    assert 1 < loss <= 1.5 <= loss < loss + loss
+    assert np.float32(2) > loss > jnp.ones(())
+    assert np.isfinite(loss)
+    assert not np.isnan(loss)
+
+
+def test_a_numpy_scalar_on_the_left_keeps_the_weight():
+    loss, two = jaccum.reduce_loss(jnp.array([1.0, 2.0])), np.float32(2)
+    results = two * loss, two + loss, two - loss, np.divide(loss, two)
+    assert [(x.value, x.weight) for x in results] == [
+        (3, 2),
+        (3.5, 2),
+        (0.5, 2),
+        (0.75, 2),
+    ]
+    assert two != loss
+
+
+@pytest.mark.parametrize(
+    "use", [jnp.isfinite, jnp.isnan, jnp.exp, np.exp, lambda x: jnp.where(True, x, 0)]
+)
+def test_a_function_of_arrays_names_the_value(use):
+    with pytest.raises(TypeError, match=r"`loss\.value`"):
+        use(jaccum.reduce_loss(jnp.ones(2)))

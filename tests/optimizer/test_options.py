@@ -290,3 +290,15 @@ def test_defaults_pass_the_transfer_guard_and_host_data_does_not(on_mesh):
         with pytest.raises(jax.errors.JaxRuntimeError, match="host-to-device"):
             tx.update(np.ones((), "float32"), state)
     assert update == -1
+
+
+def test_if_can_test_the_flag_of_an_nnx_optimizer():
+    model, seen = nnx.Dict(w=nnx.Param(ONE)), []
+    optimizer = nnx.Optimizer(model, jaccum.accumulate(SGD, 2), wrt=nnx.Param)
+    update = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))
+    for _ in range(3):
+        update(model, optimizer)
+        flag = optimizer.opt_state.updated
+        assert bool(flag) == flag[...] == flag.get_value() == jnp.where(flag, 1, 0)
+        seen.append(bool(flag))
+    assert seen == [False, True, False]
