@@ -1,12 +1,14 @@
 """Argument checks, with errors that name the argument or the leaf."""
 
 import numbers
-from typing import TypeVar
+from collections.abc import Callable
+from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaccum._base.types import DType, IsLeaf, Leaf, Mask, Prefix, PyTree
@@ -31,7 +33,7 @@ def find(tree: object, types: type[_T] | tuple[type[_T], ...]) -> list[_T]:
     return [x for x in nodes if isinstance(x, types)]
 
 
-def is_array(x: Leaf) -> bool:
+def is_array(x: object) -> TypeGuard[Array]:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
@@ -148,6 +150,20 @@ def transformation(
             "`optax.adam(1e-3)`."
         )
     return optax.with_extra_args_support(inner)
+
+
+def depends(fun: Callable[[list[Array]], object], arrays: list[Array]) -> bool:
+    """Whether the result of `fun` may change with `arrays`. Nothing is computed.
+
+    `vmap` follows its argument through every call, loop and branch, and refuses a
+    result that it has reached. If it fails for any other reason, the answer is yes too.
+    """
+    mapped = jax.vmap(fun, out_axes=None, axis_size=1)
+    try:
+        jax.eval_shape(lambda: mapped([x[None] for x in arrays]))
+    except Exception:
+        return True
+    return False
 
 
 def broadcast_prefix(

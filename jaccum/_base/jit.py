@@ -1,10 +1,11 @@
 """`jax.jit` for functions whose arguments mix arrays with other objects."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable
-from typing import cast
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import Tracer
 
-from jaccum._base import warn
+from jaccum._base import recompiles, warn
 from jaccum._base.checks import is_array, is_numeric
-from jaccum._base.types import Fun, IsLeaf, Leaf, PyTree
+from jaccum._base.types import IsLeaf, Leaf, Tree
+
+_Result = TypeVar("_Result")
+_Arguments: TypeAlias = tuple[tuple[object, ...], dict[str, object]]
 
 
 @jax.tree_util.register_static
@@ -61,17 +65,39 @@ def is_array_or_float(x: Leaf) -> bool:
     return is_data(x) or is_array(x) or isinstance(x, float)
 
 
-def numbers_to_arrays(tree: PyTree) -> PyTree:
+def is_number(x: object) -> bool:
+    """Whether `x` is a number that would be compiled in."""
+    return isinstance(x, int | float | np.integer | np.bool_) and not is_data(x)
+
+
+def numbers_to_arrays(tree: Tree, chosen: IsLeaf = is_numeric) -> Tree:
     """Makes a loop's carry traceable: a number in it changes from step to step."""
-    return jax.tree.map(lambda x: jnp.asarray(x) if is_numeric(x) else x, tree)
+    return jax.tree.map(lambda x: jnp.asarray(x) if chosen(x) else x, tree)
 
 
-def hide(tree: PyTree, is_traced: IsLeaf = is_data) -> PyTree:
+def types_in(tree: object) -> set[type]:
+    return set(map(type, jax.tree.leaves(tree)))
+
+
+def allow_own_scalars(given: set[type]) -> contextlib.AbstractContextManager[None]:
+    """Lets a default argument past `jax.transfer_guard`, if no other would be moved.
+
+    It is an argument, and no constant, so that another value does not recompile.
+
+    Args:
+        given: The types of the leaves that the caller has passed.
+    """
+    if any(issubclass(kind, np.ndarray | np.generic | float) for kind in given):
+        return contextlib.nullcontext()
+    return jax.transfer_guard_host_to_device("allow")
+
+
+def hide(tree: Tree, is_traced: IsLeaf = is_data) -> Tree:
     """Moves the leaves that cannot be traced into the tree's structure."""
     return jax.tree.map(lambda x: x if is_traced(x) else _Constant(x), tree)
 
 
-def reveal(tree: PyTree) -> PyTree:
+def reveal(tree: Tree) -> Tree:
     """Undoes `hide`."""
     return jax.tree.map(
         lambda x: x.value if isinstance(x, _Constant) else x,
@@ -90,21 +116,26 @@ def is_tracing(leaves: list[Leaf]) -> bool:
 class _Stage:
     """A lowered or compiled program, whose callers still pass the untraced leaves."""
 
-    def __init__(self, stage: PyTree, prepare: Fun) -> None:
+    def __init__(
+        self,
+        stage: jax.stages.Lowered | jax.stages.Compiled,
+        prepare: Callable[[_Arguments], _Arguments],
+    ) -> None:
         self._stage, self._prepare = stage, prepare
 
-    def __getattr__(self, name: str) -> PyTree:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stage, name)
 
-    def compile(self, *args: PyTree, **kwargs: PyTree) -> "_Stage":
-        return _Stage(self._stage.compile(*args, **kwargs), self._prepare)
+    def compile(self, *args: Any, **kwargs: Any) -> "_Stage":
+        lowered = cast(jax.stages.Lowered, self._stage)
+        return _Stage(lowered.compile(*args, **kwargs), self._prepare)
 
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         args, kwargs = self._prepare((args, kwargs))
-        return reveal(self._stage(*args, **kwargs))
+        return reveal(cast(jax.stages.Compiled, self._stage)(*args, **kwargs))
 
 
-class Jitted:
+class Jitted(Generic[_Result]):
     """Compiles `fun` once for each set of untraced leaves.
 
     Two kinds of call trace `fun` anew, and leave nothing in the cache. One is a call
@@ -113,41 +144,64 @@ class Jitted:
     """
 
     def __init__(
-        self, fun: Fun, is_traced: IsLeaf = is_data, donate: tuple[int, ...] = ()
+        self,
+        fun: Callable[..., _Result],
+        is_traced: IsLeaf = is_data,
+        donate: tuple[int, ...] = (),
     ) -> None:
         self._fun, self._is_traced, self._donate = fun, is_traced, donate
-        self._cached = self._compile(reveal)
+        self._returns_constants = False
+        history = recompiles.History()
 
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        def restore(given: _Arguments) -> _Arguments:
+            history.note(given := reveal(given), is_number)
+            return given
+
+        self._cached = self._compile(restore)
+
+    def __call__(self, *args: object, **kwargs: object) -> _Result:
         compiled, (args, kwargs) = self._choose((args, kwargs))
-        return reveal(compiled(*args, **kwargs))
+        result = compiled(*args, **kwargs)
+        return reveal(result) if self._returns_constants else result
 
-    def lower(self, *args: PyTree, **kwargs: PyTree) -> jax.stages.Lowered:
+    def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered:
         compiled, given = self._choose((args, kwargs))
         lowered = compiled.lower(*given[0], **given[1])
         if all(map(self._is_traced, jax.tree.leaves((args, kwargs)))):
             return lowered
         return cast(jax.stages.Lowered, _Stage(lowered, lambda x: self._choose(x)[1]))
 
-    def _compile(self, restore: Fun) -> jax.stages.Wrapped:
-        fun = self._fun
-
-        def traced(*args: PyTree, **kwargs: PyTree) -> PyTree:
+    def _compile(
+        self, restore: Callable[[_Arguments], _Arguments]
+    ) -> jax.stages.Wrapped:
+        def traced(*args: object, **kwargs: object) -> _Result:
             args, kwargs = restore((args, kwargs))
             with warn.once():
-                return hide(fun(*args, **kwargs))
+                result = self._fun(*args, **kwargs)
+            self._returns_constants |= not all(map(is_data, jax.tree.leaves(result)))
+            return hide(result)
 
-        traced.__name__ = fun.__name__
+        traced.__name__ = self._fun.__name__
         return jax.jit(traced, donate_argnums=self._donate)
 
-    def _choose(self, given: PyTree) -> tuple[jax.stages.Wrapped, PyTree]:
+    def _choose(self, given: _Arguments) -> tuple[jax.stages.Wrapped, _Arguments]:
         leaves, structure = jax.tree.flatten(given)
-        constants = {i: x for i, x in enumerate(leaves) if not self._is_traced(x)}
-        if not is_tracing(leaves) and not any(map(_may_change, constants.values())):
-            return self._cached, hide(given, self._is_traced) if constants else given
+        # Outside a trace a leaf's type decides, which spares a look at every leaf.
+        samples = list(dict(zip(map(type, leaves), leaves, strict=True)).values())
+        if is_tracing(samples):
+            constants = {i: x for i, x in enumerate(leaves) if not self._is_traced(x)}
+        else:
+            kinds = {type(x) for x in samples if not self._is_traced(x)}
+            if not kinds:
+                return self._cached, given
+            constants = {i: x for i, x in enumerate(leaves) if type(x) in kinds}
+            if not any(map(_may_change, constants.values())):
+                for i, x in constants.items():
+                    leaves[i] = _Constant(x)
+                return self._cached, structure.unflatten(leaves)
 
         # JAX's caches keep the arguments' structure, so the constants stay out of it.
-        def restore(arrays: PyTree) -> PyTree:
+        def restore(arrays: _Arguments) -> _Arguments:
             traced = iter(jax.tree.leaves(arrays))
             return structure.unflatten(
                 constants[i] if i in constants else next(traced)

@@ -1,6 +1,5 @@
 """The pure accumulator: what is accepted, when it is ready, and what comes out."""
 
-import contextlib
 import functools
 import logging
 import math
@@ -13,7 +12,7 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaccum._base import checks, mapped
+from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import (
     at_least_float32,
     on_device,
@@ -288,17 +287,6 @@ def whole(count: ArrayLike) -> ArrayLike:
         return xp.where((abs(x - nearest) <= 1e-6 * x), nearest, xp.ceil(x))
 
 
-def allow_own_scalars(*given: PyTree) -> contextlib.AbstractContextManager[None]:
-    """Lets a default argument past `jax.transfer_guard`, if nothing `given` would move.
-
-    It is an argument, and no constant, so that another value does not recompile.
-    """
-    kinds = set(map(type, jax.tree.leaves(given)))
-    if any(issubclass(kind, np.ndarray | np.generic | float) for kind in kinds):
-        return contextlib.nullcontext()
-    return jax.transfer_guard_host_to_device("allow")
-
-
 _add = jax.jit(add)
 
 
@@ -421,7 +409,7 @@ def take(
     num_required = checks.count("num_required", num_required)
     axes = mapped.bound_axes(axis_name)
     _refuse_shared_sum(state.sum, mapped.checked(axes))
-    with allow_own_scalars(state):
+    with jit.allow_own_scalars(jit.types_in(state)):
         return _take(state, num_required, ReduceOp(reduction), axes, per_row)
 
 

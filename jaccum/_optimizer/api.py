@@ -120,7 +120,7 @@ def accumulate(
         offered, frozen = window.offer(state, updates, params, local_step, weight)
         scalar = None if value is None else _scalar_value(value, weight is not None)
         given = state, offered, frozen, params, scalar, extra_args
-        with accumulator.allow_own_scalars(given):
+        with jit.allow_own_scalars(jit.types_in(given)):
             return emit(*given, checks.flag("flush", flush))
 
     tx = Accumulating(window.init, update)

@@ -123,7 +123,8 @@ def keep_types(new: PyTree, old: PyTree, leaves: Leaves) -> PyTree:
         raise ValueError(
             f"`inner` changed the structure of its state, from "
             f"{jax.tree.structure(old)} to {jax.tree.structure(new)}. It has to keep "
-            "it. If a frozen leaf's gradient is None, pass `params` to `update`."
+            "it. If a frozen leaf's gradient is None, pass `params` to `update`. In "
+            "place of `optax.monitor`, whose state starts empty, use `optax.snapshot`."
         )
     unused = leaves.integers()
     pairs = zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True)

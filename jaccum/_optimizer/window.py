@@ -27,7 +27,7 @@ from jaccum._core import accumulator, align
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.rules import Largest, ReduceOp
-from jaccum._optimizer import gate, lookahead
+from jaccum._optimizer import gate, keywords, lookahead
 from jaccum._optimizer import inner as _inner
 from jaccum._optimizer.inner import Leaves
 from jaccum._optimizer.lazy import holds_lazy
@@ -256,6 +256,7 @@ class Window:
         leaves: Leaves,
         join: gate.Change,
         flush: ArrayLike,
+        extra_args: dict[str, object],
     ) -> tuple[PyTree, WindowState]:
         """Ends a call that has added to `old`, and updates `params` if it closes.
 
@@ -268,6 +269,7 @@ class Window:
             leaves: What is known of the gradient.
             join: Makes one sum of all replicas' sums.
             flush: Whether to close the window, however full it is.
+            extra_args: The caller's keywords for the inner optimizer.
         """
         verdict = self._agree(fetch(old), new, flush)
         moving = leaves.replace_untrained(params, lambda _: None)
@@ -277,7 +279,9 @@ class Window:
                 _inner.like_gradients(on_device(x), total, leaves.depth)
                 for x in (params, moving)
             )
-            updates, kept = self._close(new, total, verdict, given, leaves, True, {})
+            updates, kept = self._close(
+                new, total, verdict, given, leaves, True, extra_args
+            )
             updates = leaves.replace_untrained(updates, lambda _: None)
             return cast_like(apply_updates(start, updates), moving), kept
 
@@ -348,10 +352,13 @@ class Window:
         values = [state.value_sum, state.value_weight]
         value_sum, value_weight = self._total(values, state)
         value = _sums.finish(value_sum, value_weight, self.reduction)
-        updates, inner_state = self.inner.update(
+        updates, inner_state = keywords.update(
+            self.inner,
             _inner.gradient(total, leaves, state.inner_state),
-            *on_device((state.inner_state, params)),
-            **({**extra_args, "value": value} if valued else extra_args),
+            on_device(state.inner_state),
+            on_device(params),
+            {"value": value} if valued else {},
+            extra_args,
         )
         value_sum, value_weight = _sums.clear(values, verdict.run)
         closed = state._replace(

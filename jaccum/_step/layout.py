@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import on_device
-from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, Prefix, PyTree
+from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, Prefix, PyTree, Tree
 from jaccum._base.versions import partitions
 from jaccum._core import sums as _sums
 from jaccum._microbatch import batch, placement
@@ -181,12 +181,15 @@ def per_replica(
     return state._replace(**each(state.global_step, shared, (fields, *own)))
 
 
-def auto_shardings(tree: PyTree) -> Shardings:
-    """Each leaf's sharding over Auto axes. A trace cannot see it."""
-    leaves = jax.tree.leaves(tree)
-    given = (getattr(x, "sharding", None) for x in leaves if not isinstance(x, Tracer))
+def auto_shardings(leaves: list[object], kinds: set[type]) -> Shardings:
+    """Each leaf's sharding over Auto axes, which a trace cannot see."""
+    if any(issubclass(kind, Tracer) for kind in kinds):
+        return ()
+    given = [getattr(x, "sharding", None) for x in leaves]
+    if not any(issubclass(kind, NamedSharding) for kind in set(map(type, given))):
+        return ()
     found = tuple(map(_over_auto_axes, given))
-    return found if len(found) == len(leaves) and any(found) else ()
+    return found if any(found) else ()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -203,7 +206,7 @@ def _over_auto_axes(sharding: Leaf) -> NamedSharding | None:
     return NamedSharding(mesh, PartitionSpec(*names)) if is_auto else None
 
 
-def keep(new: PyTree, shardings: Shardings) -> PyTree:
+def keep(new: Tree, shardings: Shardings) -> Tree:
     """Gives arrays the `auto_shardings` that they came in with.
 
     Otherwise the compiler may hand the parameters back sharded like their gradients,

@@ -1,22 +1,20 @@
 """`train_step`: the loop over microbatches and the optimizer, as one compiled step."""
 
-import functools
+from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaccum._base import checks, jit, mapped
-from jaccum._base.types import Fun, Leaf, PyTree
-from jaccum._core import accumulator
+from jaccum._base import checks, mapped
+from jaccum._base.types import Fun, PyTree, Tree
 from jaccum._microbatch import api, call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer.api import Accumulating
 from jaccum._optimizer.lookahead import unwrap
 from jaccum._optimizer.window import Window
-from jaccum._step import direct, layout, trees, windowed
+from jaccum._step import compiled, direct, layout, trees, windowed
+from jaccum._step.request import Params, Request
 
 
 def train_step(
@@ -38,9 +36,11 @@ def train_step(
 
     The step also works inside your own `jit` and `scan`, and has these methods:
 
-    - `step(params, opt_state, *args, flush=False, **kwargs)` returns `(params,
-      opt_state, value)`, where `value` is `value_and_grad`'s for this call's batch.
-      `flush` closes the window of an `accumulate` after that batch.
+    - `step(params, opt_state, *args, flush=False, tx_kwargs=None, **kwargs)` returns
+      `(params, opt_state, value)`, where `value` is `value_and_grad`'s for this call's
+      batch. `flush` closes the window of an `accumulate` after that batch. `tx_kwargs`
+      is a dict of keywords for `tx.update`, which add to the step's own or replace
+      them: `{"value": validation_loss}`.
     - `step.init(params)` is `tx.init` of the floating-point leaves. On a mesh it gives
       each replica's open window a place, and shards the state as `grad_sharding` says.
       For `pmap` and your own `shard_map`, pass `tx.init` through `split_replicas`.
@@ -51,12 +51,14 @@ def train_step(
     Args:
         fun: The loss, as in `value_and_grad`. Under `optax.lookahead` it gets the fast
             parameters.
-        tx: Any optax transformation. It sees `None` for the leaves that are not
-            floating-point arrays, and gets the loss as `value=` if it takes extra
-            arguments. optax's line searches, as in `optax.lbfgs`, also get the whole
-            batch's `grad=` and `value_fn=`.
+        tx: An optax transformation. It sees `None` for the leaves that are not
+            floating-point arrays, and gets the loss as `value=` if it takes that. Line
+            searches, Sophia and SAM get the `grad`, `value_fn`, `obj_fn` or `grad_fn`
+            that they need, for the whole batch and in microbatches. A window keeps no
+            batches, so it cannot give them a function.
         microbatch_size: The most rows that `fun` sees at once, or `None` for all.
         donate: Reuse the buffers of `params` and `opt_state`, which are then invalid.
+            An array that is also among the other arguments is copied first.
         **options: Those of `value_and_grad`. Argument positions are `fun`'s. An
             `accumulate` brings its own `dtype`, `axis_name` and `keep_max`.
 
@@ -75,11 +77,37 @@ def train_step(
         0.0
         -4.0
     """
+    return TrainStep(settings_for(fun, tx, microbatch_size, options), tx, bool(donate))
+
+
+def settings_for(
+    fun: Callable[..., object],
+    tx: optax.GradientTransformation,
+    microbatch_size: int | None,
+    options: dict[str, object],
+) -> Settings:
+    """Checks the options of a step, and adds those that its optimizer decides."""
     checks.transformation(tx, "tx")
     if isinstance(tx, Accumulating):
         options = _adopt(options, tx.window)
-    settings = api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
-    return TrainStep(settings, tx, bool(donate))
+    return api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
+
+
+def update(
+    tx: optax.GradientTransformation, state: PyTree, request: Request[object]
+) -> compiled.Result:
+    """What one call computes."""
+    if isinstance(tx, Accumulating):
+        return windowed.step(tx.window, state, request)
+    return direct.step(tx, state, request)
+
+
+def layout_for(
+    tx: optax.GradientTransformation, settings: Settings, params: object, state: object
+) -> layout.Layout:
+    axes = tx.window.axes if isinstance(tx, Accumulating) else ()
+    trained = unwrap(trees.floats(params), state)
+    return layout.Layout(trained, axes, settings.grad_sharding)
 
 
 def _adopt(options: dict[str, PyTree], window: Window) -> dict[str, PyTree]:
@@ -106,60 +134,57 @@ class TrainStep:
     def __init__(
         self, settings: Settings, tx: optax.GradientTransformation, donate: bool
     ) -> None:
-        self._settings, self._tx, self._donate = settings, tx, donate
-        self._window = tx.window if isinstance(tx, Accumulating) else None
-        if self._window is None:
-            run = functools.partial(direct.step, settings, tx)
-        else:
-            run = functools.partial(windowed.step, settings, self._window)
+        def run(
+            params: object, state: object, /, *args: object, **kwargs: object
+        ) -> compiled.Result:
+            tx_kwargs = compiled.take_tx_kwargs(kwargs)
+            return update(tx, state, Request(settings, params, args, kwargs, tx_kwargs))
 
-        def compile_for(shardings: layout.Shardings) -> jit.Jitted:
-            def train_step(*args: PyTree, **kwargs: PyTree) -> PyTree:
-                params, state, value = run(*args, **kwargs)
-                return *layout.keep([params, state], shardings), value
-
-            return jit.Jitted(train_step, donate=(0, 1) if donate else ())
-
-        self._compiled = functools.lru_cache(maxsize=8)(compile_for)
+        self._settings, self._tx = settings, tx
+        self._has_window = isinstance(tx, Accumulating)
+        self._compiled = compiled.Compiled(run, donate)
 
     def __call__(
         self,
-        params: PyTree,
-        opt_state: PyTree,
-        *args: PyTree,
+        params: Params,
+        opt_state: Tree,
+        *args: object,
         flush: ArrayLike = False,
-        **kwargs: PyTree,
-    ) -> tuple[PyTree, PyTree, PyTree]:
+        tx_kwargs: Mapping[str, object] | None = None,
+        **kwargs: object,
+    ) -> tuple[Params, Tree, PyTree]:
         """Returns `(params, opt_state, value)` after one more batch."""
-        given, keywords = self._arguments(params, opt_state, args, kwargs)
-        if self._donate:
-            given[:2] = _unshare(given[:2])
-        jitted = self._compiled(layout.auto_shardings(given[:2]))
-        with accumulator.allow_own_scalars(given, keywords):
-            return jitted(*given, **keywords, **self._flush(flush))
+        (_, *rest), kwargs = call.carry_numbers(self._settings, (None, *args), kwargs)
+        return self._compiled(
+            (params, opt_state, *rest),
+            kwargs | compiled.tx_keyword(tx_kwargs),
+            compiled.flush_keyword(flush, self._has_window),
+        )
 
     def lower(
         self,
-        params: PyTree,
-        opt_state: PyTree,
-        *args: PyTree,
-        flush: ArrayLike | None = None,
-        **kwargs: PyTree,
+        params: object,
+        opt_state: object,
+        *args: object,
+        flush: ArrayLike | jax.ShapeDtypeStruct | None = None,
+        tx_kwargs: Mapping[str, object] | None = None,
+        **kwargs: object,
     ) -> jax.stages.Lowered:
         """Like `jax.jit(step).lower`. Arrays may be `ShapeDtypeStruct`s."""
-        given, keywords = self._arguments(params, opt_state, args, kwargs)
-        keywords |= {} if flush is None else self._flush(flush)
-        jitted = self._compiled(layout.auto_shardings(given[:2]))
-        return jitted.lower(*given, **keywords)
+        (_, *rest), kwargs = call.carry_numbers(self._settings, (None, *args), kwargs)
+        kwargs |= compiled.tx_keyword(tx_kwargs)
+        if flush is not None:
+            kwargs |= compiled.flush_keyword(flush, self._has_window)
+        return self._compiled.lower((params, opt_state, *rest), kwargs)
 
     def init(self, params: PyTree) -> PyTree:
         """`tx.init` of the floating-point leaves, laid out for the step's mesh."""
-        floats = trees.floats(params)
-        if self._settings.grad_sharding is not None:
-            placed = self._layout(floats, jax.eval_shape(self._tx.init, floats))
-            return self.split(self._tx.init(placed.like_gradients(floats)), params)
-        state = self._tx.init(floats)
-        placed = self._layout(floats, state)
+        tx, settings, floats = self._tx, self._settings, trees.floats(params)
+        if settings.grad_sharding is not None:
+            placed = layout_for(tx, settings, floats, jax.eval_shape(tx.init, floats))
+            return placed.split(tx.init(placed.like_gradients(floats)))
+        state = tx.init(floats)
+        placed = layout_for(tx, settings, floats, state)
         return placed.split(state) if placed.axes else state
 
     def merge(self, opt_state: PyTree) -> PyTree:
@@ -167,52 +192,8 @@ class TrainStep:
 
         The result has the form of `tx.init`'s, whatever the number of devices.
         """
-        return opt_state if self._window is None else layout.merge(opt_state)
+        return layout.merge(opt_state) if self._has_window else opt_state
 
-    def split(self, merged: PyTree, params: PyTree) -> PyTree:
+    def split(self, merged: Tree, params: object) -> Tree:
         """Undoes `merge` on any number of devices, laid out like `params`."""
-        return self._layout(trees.floats(params), merged).split(merged)
-
-    def _layout(self, params: object, state: object) -> layout.Layout:
-        axes = () if self._window is None else self._window.axes
-        return layout.Layout(unwrap(params, state), axes, self._settings.grad_sharding)
-
-    def _arguments(
-        self,
-        params: PyTree,
-        opt_state: PyTree,
-        args: tuple[PyTree, ...],
-        kwargs: dict[str, PyTree],
-    ) -> tuple[list[PyTree], dict[str, PyTree]]:
-        """Makes arrays of the numbers that change from call to call."""
-        (_, *rest), kwargs = call.carry_numbers(self._settings, (None, *args), kwargs)
-        if not {int, float, bool}.isdisjoint(map(type, jax.tree.leaves(opt_state))):
-            opt_state = jit.numbers_to_arrays(opt_state)
-        return [params, opt_state, *rest], kwargs
-
-    def _flush(self, flush: Leaf) -> dict[str, Leaf]:
-        if not isinstance(flush, jax.ShapeDtypeStruct):
-            flush = checks.flag("flush", flush)
-        if self._window is not None:
-            return {"flush": np.array(flush) if isinstance(flush, np.bool_) else flush}
-        if flush is not np.False_:
-            raise ValueError(
-                "`flush` closes a window, but `tx` is not from `jaccum.accumulate`. "
-                "Put `accumulate` outermost, or leave `flush` out."
-            )
-        return {}
-
-
-def _unshare(tree: PyTree) -> PyTree:
-    """Copies an array that is held twice, because it can be donated only once."""
-    leaves = jax.tree.leaves(tree)
-    if len(set(map(id, leaves))) == len(leaves):
-        return tree
-    seen = set()
-
-    def unshare(x: Leaf) -> Leaf:
-        shared = isinstance(x, jax.Array) and id(x) in seen
-        seen.add(id(x))
-        return jnp.copy(x) if shared else x
-
-    return jax.tree.map(unshare, tree)
+        return layout_for(self._tx, self._settings, params, merged).split(merged)

@@ -1,23 +1,29 @@
 """Takes the trained leaves out of the caller's parameters, and puts them back."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 
 from jaccum._base import checks
-from jaccum._base.types import Leaf, PyTree
+from jaccum._base.types import Path, Tree
 
 
-def floats(params: PyTree) -> PyTree:
+def floats(params: Tree) -> Tree:
     """`params`, with `None` for the leaves that are not floating-point arrays."""
 
-    def keep(x: Leaf) -> Leaf:
-        shaped = checks.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
-        return x if shaped and jnp.issubdtype(x.dtype, jnp.inexact) else None
+    def keep(x: object) -> object:
+        if checks.is_array(x) or isinstance(x, jax.ShapeDtypeStruct):
+            return x if jnp.issubdtype(x.dtype, jnp.inexact) else None
+        return None
 
     return jax.tree.map(keep, params)
 
 
-def merge(tree: PyTree, changes: PyTree) -> PyTree:
+def replace(tree: Tree, leaves: Mapping[Path, object]) -> Tree:
+    return jax.tree.map_with_path(leaves.get, tree)
+
+
+def merge(tree: Tree, changes: object) -> Tree:
     """`tree`, with the leaves that are not `None` in `changes`."""
-    by_path = dict(jax.tree.leaves_with_path(changes))
-    return jax.tree.map_with_path(by_path.get, tree)
+    return replace(tree, dict(jax.tree.leaves_with_path(changes)))

@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
-from jax.typing import ArrayLike
+import jax.numpy as jnp
+from jax import Array
 
 from jaccum._base import checks, mapped
 from jaccum._base.types import ArrayTree, Axes, Path, PyTree, Total
-from jaccum._core import accumulator, align
+from jaccum._core import accumulator, align, rules
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.loss import Loss
@@ -17,44 +18,47 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._microbatch import gradient, mesh, parameters, placement
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
-from jaccum._optimizer import inner, lookahead
+from jaccum._optimizer import inner, keywords, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState
 from jaccum._optimizer.window import Window
-from jaccum._step import layout, trees
-
-Result = tuple[PyTree, PyTree, PyTree]
+from jaccum._step import layout, objective, slips, trees
+from jaccum._step.request import Params, Request
 
 
 def step(
-    settings: Settings,
-    window: Window,
-    params: PyTree,
-    state: WindowState,
-    /,
-    *args: PyTree,
-    flush: ArrayLike = False,
-    **kwargs: PyTree,
-) -> Result:
-    """Adds this call's gradient into the window's sum, and updates if that closes."""
+    window: Window, state: WindowState, request: Request[Params]
+) -> tuple[Params, WindowState, PyTree]:
+    """Returns the new parameters, the new state and the value."""
     _window.check_state(state)
-    model = lookahead.unwrap(params, state.inner_state).params
-    args, opened = (model, *args), _window.fetch(state)
-    leaves = window.leaves(opened, trees.floats(params), trees.floats(model))
+    extra_args = dict(request.tx_kwargs)
+    flush, local_step, weight, value = (
+        extra_args.pop(name, None)
+        for name in ("flush", "local_step", "weight", "value")
+    )
+    if needed := keywords.functions_needed(state.inner_state) - extra_args.keys():
+        raise ValueError(slips.needs_one_call(needed, "cannot run in one"))
+    slips.warn_of_per_example_optimizer(state)
+
+    model = lookahead.unwrap(request.params, state.inner_state).params
+    args, opened = (model, *request.args), _window.fetch(state)
+    leaves = window.leaves(opened, trees.floats(request.params), trees.floats(model))
     paths = [path for path, _ in jax.tree.leaves_with_path(model)]
     frozen = [path in leaves.frozen for path in paths]
     totals = dict(jax.tree.leaves_with_path(opened.grad_sum, _sums.is_total))
-    settings = _like_sums(settings, model, [totals.get(path) for path in paths])
-    call = Call(settings, args, kwargs)
+    settings = _like_sums(request.settings, model, [totals.get(p) for p in paths])
+    call = Call(settings, args, request.kwargs)
     current, unbound = mesh.unbound_axes(call)
     layout.check_replicas(state, current, unbound)
     found = {paths[x.leaf]: x for x in parameters.find(call, frozen)}
     _check_sums(found, totals, leaves, stacked=bool(unbound))
 
-    # `should_skip` has to see a gradient before any of it is added.
-    dense = {} if window.should_skip else totals
-    dense = {path: x for path, x in dense.items() if not _sums.is_total(x)}
-    added = gradient.add_to(settings, args, kwargs, list(map(dense.get, paths)), frozen)
+    # A gradient that may yet be dropped or weighed otherwise is not added in the loop.
+    waits = window.should_skip or local_step is not None or weight is not None
+    dense = {p: x for p, x in totals.items() if not (waits or _sums.is_total(x))}
+    added = gradient.add_to(
+        settings, args, request.kwargs, list(map(dense.get, paths)), frozen
+    )
     window.check_loss(added.loss.reduction)
     if added.loss.reduction is ReduceOp.MEAN:
         accumulator.warn_of_overflow(opened.grad_sum)
@@ -62,28 +66,53 @@ def step(
     sums = trees.merge(opened.grad_sum, structure.unflatten(added.sums))
 
     def accept(
-        own: WindowState, params: PyTree, grads: ArrayTree, loss: Loss
+        own: WindowState, params: object, grads: object, weight: Array, value: Array
     ) -> WindowState:
-        mean = loss.reduction is ReduceOp.MEAN
-        weight = loss.weight if mean else 1  # A sum counts whatever it weighs.
-        offered = Offer(align.align(own.grad_sum, grads), weight=weight)
-        return window.add(own, window.screen(own, offered, params), loss.value)
+        offered = Offer(align.align(own.grad_sum, grads), local_step, weight)
+        return window.add(own, window.screen(own, offered, params), value)
 
-    old, new = trees.floats(params), opened._replace(grad_sum=sums)
-    grads = structure.unflatten(added.grads)
+    old = trees.floats(request.revise(request.params, added.value))
+    new, grads = opened._replace(grad_sum=sums), structure.unflatten(added.grads)
     with (
-        jax.sharding.use_abstract_mesh(current) if unbound else contextlib.nullcontext()
+        jax.sharding.use_abstract_mesh(current)
+        if unbound
+        else contextlib.nullcontext(),
+        slips.naming_a_foreign_state(window.inner, state.inner_state, old),
     ):
-        new = layout.per_replica(accept, unbound, new, old, grads, added.loss)
+        scalars = _weight_and_value(added.loss, weight, value)
+        new = layout.per_replica(accept, unbound, new, old, grads, *scalars)
         moved, new = window.apply(
             state,
             new,
             old,
             leaves._replace(dtypes={path: x.grad_dtype for path, x in found.items()}),
             lambda sums: _join(sums, found, window.axes, unbound),
-            flush,
+            False if flush is None else flush,
+            extra_args,
         )
-    return trees.merge(params, moved), layout.pin(new, current, unbound), added.value
+    slips.warn_of_trained_statistics(
+        window.inner, state.inner_state, old, leaves.frozen
+    )
+    params = trees.merge(request.params, moved)
+    return params, layout.pin(new, current, unbound), added.value
+
+
+def _weight_and_value(
+    loss: Loss, weight: Array | None, value: Loss | Array | None
+) -> tuple[Array, Array]:
+    """What each replica adds to its window: its loss's own, or part of the caller's."""
+    is_mean, own = loss.reduction is ReduceOp.MEAN, jnp.asarray(loss.weight)
+    ones = jnp.ones_like(own)
+    weights = own if is_mean else ones  # A sum counts whatever it weighs.
+    if weight is not None:
+        checks.weight(weight, own.dtype)
+        share = rules.divide(own, own.sum()) if is_mean and own.ndim else ones
+        weights = jnp.astype(weight, own.dtype) * share
+    if value is None:
+        return weights, loss.value
+    value = objective.scalar(value)
+    checks.scalar("value", value, "the loss", jnp.floating, jnp.integer)
+    return weights, jnp.astype(value, own.dtype) * ones / (1 if is_mean else own.size)
 
 
 def _like_sums(settings: Settings, model: PyTree, totals: Sequence[Total]) -> Settings:

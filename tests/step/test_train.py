@@ -1,3 +1,5 @@
+import sys
+
 import chex
 import equinox as eqx
 import jax
@@ -379,3 +381,22 @@ def test_a_sum_of_weight_zero_closes_a_window():
     )
     w = jnp.zeros(())
     assert step(w, step.init(w), jnp.array([1.0, 2.0]))[0] == -3
+
+
+@pytest.mark.parametrize("windowed", [False, True])
+def test_a_call_runs_none_of_our_functions_for_each_leaf(windowed):
+    def count_calls(num_leaves):
+        tx = jaccum.accumulate(INNER, 2) if windowed else INNER
+        step = jaccum.train_step(lambda p, x: mean_loss(sum(p), x), tx, donate=True)
+        rows, events = jnp.ones(2), []
+        carry = train(step, [jnp.ones(()) for _ in range(num_leaves)], [rows] * 2)
+        sys.setprofile(lambda frame, event, _: events.append((event, frame.f_globals)))
+        try:
+            step(*carry, rows)
+        finally:
+            sys.setprofile(None)
+        return sum(
+            e == "call" and x["__name__"].startswith("jaccum") for e, x in events
+        )
+
+    assert count_calls(12) == count_calls(2) > 0
