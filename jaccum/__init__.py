@@ -13,6 +13,7 @@ from jaccum._core.accumulator import (
 from jaccum._core.loss import Loss, get_loss_reduction, reduce_loss, replica_loss
 from jaccum._core.rules import ReduceOp
 from jaccum._microbatch.api import microbatch, value_and_grad
+from jaccum._microbatch.trim import Trim
 from jaccum._optimizer.api import accumulate
 from jaccum._optimizer.lazy import lazy
 from jaccum._optimizer.replicas import merge_replicas, split_replicas
@@ -29,6 +30,7 @@ __all__ = [
     "IndexedSlices",
     "Loss",
     "ReduceOp",
+    "Trim",
     "WindowState",
     "accumulate",
     "apply",

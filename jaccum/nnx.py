@@ -299,7 +299,7 @@ class _Step:
         )
         given = self.given | ({} if self.state_at is None else {self.state_at: None})
         given |= {"_drawn": drawn, "_read": read, "_state": (carried, self.call.state)}
-        return gradient.value_and_grad(settings, *_part(given))
+        return gradient.value_and_grad(call.Call(settings, *_part(given)))
 
     def _microbatch(
         self,
@@ -385,6 +385,6 @@ def _watch(run: Fun, old: _Variables) -> tuple[PyTree, _Variables, set[_Path]]:
     program, structure = jaxprs.trace(traced, old)
     paths = [path for path, x in old.items() for _ in jax.tree.leaves(x)]
     changed = {path for i, path in enumerate(paths) if jaxprs.source(program, i) != i}
-    leaves = jaxprs.run(program, jax.tree.leaves(old))
+    leaves = jaxprs.replay(program, jax.tree.leaves(old))
     new, result = jit.reveal(structure.unflatten(leaves))
     return result, new, changed

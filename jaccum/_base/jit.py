@@ -57,6 +57,8 @@ def is_data(x: Leaf) -> bool:
     """Arrays, but for NumPy's ints and bools, which may set shapes like Python's."""
     if isinstance(x, jax.ShapeDtypeStruct | jax.Ref):
         return True
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "MmOSTU":
+        return False  # Strings, dates and objects, which JAX cannot hold.
     return is_array(x) and not isinstance(x, np.integer | np.bool_)
 
 

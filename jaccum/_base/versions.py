@@ -2,7 +2,11 @@
 
 from collections.abc import Hashable
 
+import jax
 from jax.sharding import PartitionSpec
+
+# An array stays sharded over an Explicit axis that a `shard_map` does not map.
+SHARD_MAP_KEEPS_EXPLICIT_AXES = jax.__version_info__ >= (0, 11, 2)
 
 
 def partitions(spec: PartitionSpec) -> tuple[Hashable, ...]:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.core import Tracer
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
@@ -19,6 +21,8 @@ from jaccum._base.public import Public
 from jaccum._base.types import AxisName, Leaf, PyTree
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
+
+ADDED_SCALAR = "jaccum.added_scalar"
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -94,7 +98,7 @@ class Loss(metaclass=Public):
         scalar, terms = _scalar(other), list(self.terms)
         for i, term in enumerate(terms):
             if term.reduction is ReduceOp.MEAN:
-                terms[i] = Loss(term.value + scalar, term.weight)
+                terms[i] = Loss(term.value + _marked(scalar), term.weight)
                 return of_terms(terms)
         raise TypeError(
             "A scalar added to a summed `Loss` would count once per microbatch. Use "
@@ -220,6 +224,13 @@ def _scalar(x: Leaf) -> Leaf:
             "a product of two losses, take both from `jaccum.microbatch`."
         )
     return x
+
+
+def _marked(scalar: ArrayLike) -> ArrayLike:
+    """Names a traced scalar, so that the loop can tell if it comes from the batch."""
+    return (
+        checkpoint_name(scalar, ADDED_SCALAR) if isinstance(scalar, Tracer) else scalar
+    )
 
 
 def is_weightless(weight: Array, reduction: str) -> Array:

@@ -261,47 +261,6 @@ class Stack(Rule):
         return lax.dynamic_update_slice_in_dim(total, x, index, 0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Concat(Rule):
-    """Puts rows back where they were taken from. Replicas keep their own.
-
-    The whole has `shards` runs of `length` rows along `axis`, and value number `i` has
-    some rows of each run, from `i * stride` on.
-    """
-
-    shards: int
-    length: int
-    stride: int
-    axis: int = 0
-
-    def _by_shard(self, x: Array) -> Array:
-        if self.shards == 1:
-            return jnp.expand_dims(arrays.replicate(x, self.axis), self.axis)
-        sizes = self.shards, x.shape[self.axis] // self.shards
-        return arrays.regroup(x, self.axis, 1, sizes)
-
-    def _flat(self, x: Array) -> Array:
-        rows = self.shards * x.shape[self.axis + 1]
-        return arrays.regroup(x, self.axis, 2, (rows,))
-
-    def take(self, whole: Array, index: Array, size: int) -> Array:
-        """Value number `index` of `whole`, with `size` rows from each run."""
-        view, start = self._by_shard(whole), index * self.stride
-        return self._flat(lax.dynamic_slice_in_dim(view, start, size, self.axis + 1))
-
-    def start(self, like: Shaped) -> Array:
-        part = self._by_shard(arrays.full_like(like, 0))
-        before, after = part.shape[: self.axis + 1], part.shape[self.axis + 2 :]
-        return arrays.full_like(part, 0, shape=(*before, self.length, *after))
-
-    def add(self, total: Array, x: Array, weight: Array | None, index: Array) -> Array:
-        part, start = arrays.shard_like(self._by_shard(x), total), index * self.stride
-        return lax.dynamic_update_slice_in_dim(total, part, start, self.axis + 1)
-
-    def finish(self, total: Array, weight: Array) -> Array:
-        return self._flat(total)
-
-
 def join_state(rule: str | None, old: Array, new: Array, axes: Axes) -> Array:
     """One value for all replicas, of state that each has taken from `old` to `new`."""
     inexact = jnp.issubdtype(new.dtype, jnp.inexact)

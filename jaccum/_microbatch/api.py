@@ -1,10 +1,11 @@
 """The public functions: their contracts, their checks and their compilation."""
 
+import dataclasses
 import functools
 import inspect
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec
 
 import jax
@@ -14,6 +15,7 @@ from jaccum._base.types import AxisName, Fun, Leaf, Mask, Prefix, PyTree
 from jaccum._core.rules import ReduceOp
 from jaccum._microbatch import call, gradient, mapping, outputs
 from jaccum._microbatch.settings import Argument, Settings
+from jaccum._microbatch.trim import Trim
 
 _P = ParamSpec("_P")
 _Arguments = Argument | Sequence[Argument]
@@ -28,7 +30,7 @@ def value_and_grad(
     batch_axes: Prefix = 0,
     key_argnums: _Arguments = (),
     state_argnum: Argument | None = None,
-    reduction: ReduceOp | str = "mean",
+    reduction: ReduceOp | str | None = None,
     aux_reduction: Prefix = None,
     state_reduction: Prefix = None,
     skip_empty: bool = False,
@@ -39,6 +41,9 @@ def value_and_grad(
     keep_max: Mask = None,
     grad_dtype: Prefix = None,
     grad_sharding: Prefix = None,
+    trim: Trim | None = None,
+    carry_state: bool = True,
+    optimize: bool = True,
 ) -> Callable[_P, tuple[PyTree, PyTree]]:
     """Like `jax.value_and_grad` on the whole batch, in one microbatch's memory.
 
@@ -62,7 +67,7 @@ def value_and_grad(
         state_argnum: An argument that `fun` returns anew, which is carried from one
             microbatch to the next.
         reduction: Whether a scalar loss is a mean or a sum over rows. A `Loss` says so
-            itself.
+            itself. `None` is a mean, and warns of a loss that does not look like one.
         aux_reduction: A prefix tree of `"mean"`, `"sum"`, `"max"`, `"min"`, `"concat"`,
             `"stack"` or `None` for `aux`. Without a rule a float scalar combines like
             the loss, and any other array is an error. A `Loss` always combines by its
@@ -84,6 +89,13 @@ def value_and_grad(
             parameters' own.
         grad_sharding: A prefix tree of shardings or `PartitionSpec`s for the gradient.
             With `axis_name` it costs one reduce-scatter. Without, the sum is sharded.
+        trim: A `Trim`, to group the rows by length and cut their padding off.
+        carry_state: With `False`, every microbatch gets the state that came in, and
+            the states that they return combine as the replicas' do, with means weighted
+            by rows. Running averages then move once a call. Keys are still carried.
+        optimize: With `False`, run the plain loop: differentiate each microbatch's own
+            loss, weigh the gradient, and add it. That holds a second gradient, and does
+            not read the traced program, so it also does not warn of what is in it.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`. `value` has the
@@ -116,6 +128,8 @@ def microbatch(
     key_argnums: _Arguments = (),
     out_reduction: Prefix = None,
     axis_name: AxisName = None,
+    trim: Trim | None = None,
+    optimize: bool = True,
 ) -> Callable[_P, PyTree]:
     """Runs `fun` on the whole batch, in one microbatch's memory.
 
@@ -133,6 +147,8 @@ def microbatch(
             `aux`. Means are weighted by rows. A float scalar without a rule is a mean,
             where `optax.microbatch` would sum it.
         axis_name: As in `value_and_grad`.
+        trim: As in `value_and_grad`. Results have zeros where positions were cut.
+        optimize: As in `value_and_grad`.
 
     Returns:
         A function of `fun`'s arguments that returns the combined result.
@@ -151,16 +167,19 @@ def microbatch(
         batch_axes,
         key_argnums,
         axis_name,
+        trim=trim,
+        optimize=optimize,
         aux_reduction=outputs.check_rules(
             "out_reduction", out_reduction, outputs.RULES
         ),
+        reduction_is_given=out_reduction is not None,
     )
     return _compile(mapping.evaluate, settings)
 
 
-def _compile(run: Fun, settings: Settings) -> Fun:
+def _compile(run: Callable[[call.Call], object], settings: Settings) -> Fun:
     def microbatched(args: list[PyTree], kwargs: dict[str, PyTree]) -> PyTree:
-        return run(settings, args, kwargs)
+        return run(call.Call(settings, args, kwargs))
 
     compiled = jit.Jitted(microbatched)
 
@@ -181,8 +200,9 @@ def _with_loss(**options: PyTree) -> Settings:
             raise ValueError(f"`{option}` has nothing to act on. Set `{owner}` too.")
     for option in ("dtype", "grad_dtype"):
         options[option] = checks.float_dtypes(option, options[option])
-    options["reduction"] = ReduceOp(options["reduction"])
-    return _settings(**options, has_loss=True)
+    given = options["reduction"]
+    options["reduction"] = ReduceOp("mean" if given is None else given)
+    return _settings(**options, has_loss=True, reduction_is_given=given is not None)
 
 
 def _settings(
@@ -208,8 +228,37 @@ def _settings(
             * first
         )
     batch_axes = _batch_axes(batch_axes, batch_argnums)
+    if (trim := options["trim"]) is not None:
+        _check_trim(trim, microbatch_size, options)
+        if not _is_sequence(batch_argnums):
+            options["trim"] = dataclasses.replace(trim, axes=(trim.axes,))
     axes = mapped.as_axes(axis_name)
     return Settings(fun, microbatch_size, batch, batch_axes, keys, axes, **options)
+
+
+def _check_trim(trim: object, size: int | None, options: Mapping[str, object]) -> None:
+    if not isinstance(trim, Trim):
+        raise TypeError(
+            f"`trim` is {checks.describe(trim)}. Pass "
+            "`jaccum.Trim(lambda batch: batch['mask'])`."
+        )
+    if size is None:
+        problem = (
+            "needs a `microbatch_size`, which counts rows of full length. Pass one"
+        )
+    elif options.get("transform") is not None:
+        problem = (
+            "changes which rows share a microbatch, and so what `transform` would see. "
+            "Leave that out"
+        )
+    elif "stack" in jax.tree.leaves(options["aux_reduction"]):
+        problem = (
+            "has a number of microbatches that depends on the data, so 'stack' has no "
+            "shape. Use 'concat' with one entry for each row"
+        )
+    else:
+        return
+    raise ValueError(f"`trim` {problem}, or leave `trim` out.")
 
 
 def _is_sequence(x: Leaf) -> bool:

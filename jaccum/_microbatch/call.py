@@ -1,8 +1,9 @@
-"""The door: a call's arguments, parted once into rows, keys, state and the rest.
+"""Sorts a call's arguments into batch, keys, state and shared.
 
 Nothing below it knows which argument an array came in.
 """
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jax.tree_util import GetAttrKey
 
 from jaccum._base import checks, jit
 from jaccum._base.types import Fun, Leaf, Path, PyTree
-from jaccum._microbatch import keys
+from jaccum._microbatch import keys, replicas
 from jaccum._microbatch.settings import Argument, Settings
 from jaccum._rows.slices import is_sparse
 
@@ -23,10 +24,10 @@ class Inputs(NamedTuple):
     """A call's arrays, by what a microbatch gets of them.
 
     Attributes:
-        shared: All of it. Those of argument 0 come first.
-        rows: Some rows.
-        keys: A key of its own.
-        state: What the microbatch before it returned.
+        shared: Arrays that every microbatch gets whole. Argument 0's come first.
+        rows: Arrays of which each microbatch gets some rows.
+        keys: Random keys, from which each microbatch derives its own.
+        state: Arrays that `fun` returns anew.
         narrow: Casts of `shared`, by position and dtype name.
     """
 
@@ -35,6 +36,14 @@ class Inputs(NamedTuple):
     keys: list[Array]
     state: list[Array]
     narrow: dict[int, dict[str, Array]]
+
+
+class Change(NamedTuple):
+    """An array that `fun` has replaced in one of its arguments."""
+
+    name: str
+    old: Array
+    new: Array
 
 
 class _Place(NamedTuple):
@@ -92,7 +101,10 @@ class Call:
         state: The state as it came, or `None`.
         row_axes: For each of `inputs.rows`, the axis of its rows.
         num_rows: Their common length.
-        shared_keys: The names of the typed keys that only pass through.
+        batch: The batch arguments.
+        batch_leaves: For each of their leaves, its name, and where in `inputs` it is.
+        passed: The names of the arrays that only pass through, by position in `shared`.
+        shared_keys: The names of the typed keys among those.
     """
 
     def __init__(
@@ -107,16 +119,31 @@ class Call:
         self.state = next((given[k] for k in roles if roles[k] == "state"), None)
         self.inputs = Inputs([], [], [], [], {})
         self.row_axes: list[int] = []
+        self.passed: dict[int, str] = {}
         self.shared_keys: list[str] = []
         self._row_names: list[str] = []
-        axes = self._axes({k: given[k] for k in roles if roles[k] == "rows"})
+        batch = {k: given[k] for k in roles if roles[k] == "rows"}
+        axes = self._axes(batch)
         self._layouts = {
-            k: self._part(k, given[k], roles.get(k, "shared"), axes.get(k))
+            k: self._sort(k, given[k], roles.get(k, "shared"), axes.get(k))
             for k in sorted(given, key=lambda k: k != self._first)
         }
+        self.batch = tuple(self._rebuild(k, self.inputs) for k in batch)
+        self.batch_leaves = [
+            (name, *place)
+            for k, tree in batch.items()
+            for name, place in zip(
+                checks.leaf_names(label(k), tree), self._layouts[k][1], strict=True
+            )
+        ]
         self._order = list(given)
         self._shared = [k for k in given if roles.get(k, "shared") == "shared"]
         self.num_rows = self._count_rows()
+
+    @functools.cached_property
+    def replicas(self) -> replicas.Replicas:
+        mesh = replicas.current_mesh((self.inputs, self.settings.grad_sharding))
+        return replicas.find(self.settings.axes, mesh, self.num_rows)
 
     def _roles(self, given: dict[Argument, PyTree]) -> dict[Argument, str]:
         s, roles = self.settings, {}
@@ -156,7 +183,7 @@ class Call:
                 found[k] += [axis] * len(jax.tree.leaves(leaf))
         return found
 
-    def _part(
+    def _sort(
         self, argument: Argument, tree: PyTree, role: str, axes: list[Leaf] | None
     ) -> tuple[PyTree, list[_Place]]:
         leaves, structure = jax.tree.flatten(tree)
@@ -169,8 +196,9 @@ class Call:
                 self._note_rows(name, leaf, axes[i])
             elif role == "keys":
                 keys.check(name, leaf)
-            elif role == "shared" and argument != self._first and keys.is_typed(leaf):
-                self.shared_keys.append(name)
+            elif role == "shared" and argument != self._first and jit.is_data(leaf):
+                self.passed[len(self.inputs.shared)] = name
+                self.shared_keys += [name] * keys.is_typed(leaf)
             if jit.is_data(leaf):
                 arrays = getattr(self.inputs, field)
                 places.append(_Place(field, len(arrays)))
@@ -185,6 +213,12 @@ class Call:
                 f"{name} is {checks.describe(leaf)}, which has no rows to split along "
                 f"axis {axis}. In `batch_axes`, give it the axis of its rows, or None "
                 "if every microbatch shares it."
+            )
+        if not jit.is_data(leaf):
+            raise TypeError(
+                f"{name} is {checks.describe(leaf)}, which JAX cannot hold, and so "
+                "cannot split. Leave it out of the batch, or give it a `batch_axes` of "
+                "None."
             )
         self.row_axes.append(axis % leaf.ndim)
         self._row_names.append(name)
@@ -225,7 +259,7 @@ class Call:
         new = iter(arrays)
         return structure.unflatten(next(new) if jit.is_data(x) else x for x in leaves)
 
-    def run(self, inputs: Inputs) -> tuple[PyTree, list[tuple[str, Leaf, Leaf]]]:
+    def run(self, inputs: Inputs) -> tuple[PyTree, list[Change]]:
         """Calls `fun`. Also lists the arrays whose replacement it would lose.
 
         They are those of argument 0, and the attributes of objects that pass through.
@@ -246,7 +280,7 @@ class Call:
         kwargs = {k: x for k, x in given.items() if isinstance(k, str)}
         result = self.settings.fun(*args, **kwargs)
         return result, [
-            (checks.leaf_name(label(k), path), before[k, path], x)
+            Change(checks.leaf_name(label(k), path), before[k, path], x)
             for (k, path), x in watched().items()
             if x is not before.get((k, path), x)
         ]

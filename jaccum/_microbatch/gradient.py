@@ -1,126 +1,105 @@
 """A call's value and gradient: each replica's sums, and one reduction after them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaccum._base import arrays, checks, jit
-from jaccum._base.types import ArrayTree, Leaf, PyTree
+from jaccum._base import arrays, mapped
+from jaccum._base.types import PyTree, Total
 from jaccum._core import row_rules, rules
 from jaccum._core.loss import Loss, refuse_terms
-from jaccum._microbatch import mesh, parameters, placement
+from jaccum._microbatch import mesh, method, parameters, placement, state, summing
+from jaccum._microbatch import tallies as _tallies
+from jaccum._microbatch.backward import Gradient, Targets
 from jaccum._microbatch.call import Call
+from jaccum._microbatch.empties import Totals
 from jaccum._microbatch.mesh import Replica
+from jaccum._microbatch.method import Problem
 from jaccum._microbatch.parameters import Parameter
-from jaccum._microbatch.settings import Settings
-from jaccum._microbatch.summing import Summing, Sums
-from jaccum._rows import slices
+from jaccum._microbatch.prepare import prepare
+from jaccum._microbatch.tallies import Tally
+
+_Common, _Own = TypeVar("_Common"), TypeVar("_Own")
 
 
-def _run(
-    call: Call, params: Sequence[Parameter], body: PyTree, own: ArrayTree = None
-) -> PyTree:
-    """Runs `sums, common, own = body(replica, summing)`, and assembles the value."""
+def _sum(
+    call: Call,
+    params: Sequence[Parameter],
+    window: Mapping[int, Array] | None,
+    reduce: Callable[[Problem, Totals], tuple[_Common, _Own]],
+) -> tuple[PyTree, _Common, _Own]:
+    """Sums the gradients on each replica. Returns the value, and what `reduce` made.
 
-    def replica_body(replica: Replica) -> ArrayTree:
-        summing = Summing(replica, params)
-        sums, common, own = body(replica, summing)
+    Args:
+        call: The arguments.
+        params: What to differentiate.
+        window: For a call in a window, the sums that some parameters have so far.
+        reduce: From a replica's totals, makes what all replicas agree on, and what each
+            has of its own. `window` and the latter have a leading axis, if jaccum maps.
+    """
+    parameters.warn_of_fp8_state(params)
+    positions = [x.position for x in params]
+    tables = {x.position: x.name for x in params if x.sparse}
+    targets = Targets(positions, tables, {x.position for x in params if x.keep_max})
+    prepared = prepare(call, targets, {*positions})
+    keeper, types = state.keeper(call, prepared.model), prepared.full.result
+
+    def on_replica(replica: Replica, given: Mapping[int, Array]) -> PyTree:
+        replica = replica._replace(inputs=replica.model.with_casts(replica.inputs))
+        tallies = [Tally.of(x, replica.plan) for x in types.outputs]
+        ways = [x.rule(i, prepared.passes, replica.plan) for i, x in enumerate(params)]
+        into = None if window is None else frozenset(given)
+        problem = Problem(call, prepared, replica, params, ways, tallies, keeper, into)
+        how = method.choose(problem)
+        sums = [
+            given[i] if i in given else way.start(like)
+            for i, (way, like) in enumerate(zip(ways, prepared.full.grads, strict=True))
+        ]
+        sums = parameters.shard(params, sums, replica.axes, into)
+        totals = summing.run(replica, prepared.passes, how, sums, tallies, keeper)
         with jax.named_scope("jaccum.reduce"):
-            values = mesh.finish(summing.tallies, sums.outputs, replica.axes)
-            state = _join_state(replica, sums.state)
-        return (values[0], state, common), (values[1], own)
+            common, own = reduce(problem, totals)
+            values, own_values = _tallies.finish(tallies, totals.outputs, replica.axes)
+            new = keeper.finish(replica.inputs.state, totals.state, replica.axes)
+        return (values, new, common), own_values, own
 
-    model, (values, state, common), (own_values, own) = mesh.run(
-        call,
-        replica_body,
-        own,
-        varied={x.position for x in params},
-        uncast={x.position for x in params if x.sparse},
+    (values, new, common), own_values, own = mesh.run(
+        call.replicas, prepared, on_replica, window or {}
     )
-    loss, aux = mesh.result(model, {**values, **own_values})
+    loss, aux = types.with_values(values | own_values)
     value = [loss]
-    value += [] if call.settings.state_argnum is None else [call.state_tree(state)]
+    value += [] if call.settings.state_argnum is None else [call.state_tree(new)]
     value += [aux] if call.settings.has_aux else []
     return tuple(value) if len(value) > 1 else loss, common, own
 
 
-def _join_state(replica: Replica, state: list[Array]) -> list[Array]:
-    call = replica.model.call
-    given = call.settings.state_reduction
-    chosen = checks.broadcast_prefix("state_reduction", given, "state", call.state)
-    leaves = zip(
-        checks.leaf_names("state", call.state),
-        jax.tree.leaves(call.state),
-        chosen,
-        strict=True,
-    )
-    joined = []
-    for (name, _, rule), old, new in zip(
-        (x for x in leaves if jit.is_data(x[1])),
-        replica.inputs.state,
-        state,
-        strict=True,
-    ):
-        if rule == "mean" and not jnp.issubdtype(new.dtype, jnp.inexact):
-            rule = None
-        if rule and (not checks.is_numeric(new) or (rule, new.dtype) == ("sum", bool)):
-            raise TypeError(
-                f"{name} is {checks.describe(new)}, which has no {rule!r}. Give it "
-                "None in `state_reduction`."
-            )
-        joined.append(
-            rules.join_state(rule, old, new, replica.axes) if replica.axes else new
-        )
-    return joined
+def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
+    params, replicas = parameters.find(call), call.replicas
 
+    def reduce(
+        problem: Problem, totals: Totals
+    ) -> tuple[dict[int, Gradient], dict[int, Array]]:
+        joined, unjoined = {}, {}
+        parts = zip(params, problem.rules, totals.grads, strict=True)
+        for i, (x, rule, total) in enumerate(parts):
+            axes = replicas.axes
+            if isinstance(rule, rules.Sum):
+                total = placement.reduce_scatter(total, x.place.spec, replicas.bound)
+                axes = replicas.mapped
+                if x.place.spans(axes):  # It is summed outside, into its sharding.
+                    unjoined[i] = total
+                    continue
+            total = rule.join(total, axes) if axes else total
+            joined[i] = x.cast(rule.finish(total, jnp.ones(())))
+        return joined, unjoined
 
-def _cast(grad: Leaf, x: Parameter) -> Leaf:
-    if slices.is_slices(grad):
-        return grad.with_values(grad.values.astype(x.grad_dtype))
-    return grad.astype(x.grad_dtype)
-
-
-def value_and_grad(
-    settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
-) -> tuple[PyTree, PyTree]:
-    call = Call(settings, args, kwargs)
-    params, over = parameters.find(call), mesh.mapped_axes(call)
-    parameters.warn_of_fp8_state(params)
-    summed = {i for i, x in enumerate(params) if not (x.sparse or x.keep_max)}
-    # These are summed over the replicas outside, straight into their sharding.
-    scattered = {i for i in summed if params[i].place.spans(over)}
-
-    def body(replica: Replica, summing: Summing) -> ArrayTree:
-        axes, term = replica.axes, summing.types.terms[0]
-        bound = tuple(axis for axis in axes if axis not in over)
-        # Each replica can scale by its own weight, and the reduction put that right.
-        # That spares the call a collective, and the replicas a wait before the loop.
-        estimate = bool(axes) and term.is_loss and term.rule == "mean"
-        estimate &= not (summing.needs_total_weight or scattered)
-        sums = summing.run({}, estimate)
-        weight = rules.Sum().join(sums.outputs[0].weight, axes)
-        common, own = {}, {}
-        for i, (x, rule, total) in enumerate(
-            zip(params, summing.rules, sums.grads, strict=True)
-        ):
-            total = row_rules.scale(total, sums.divisor) if estimate else total
-            if i in summed and bound:
-                total = placement.scatter(total, x.place.spec, bound)
-            if i in scattered:
-                own[i] = total[None]
-                continue
-            if left := over if i in summed else axes:
-                total = rule.join(total, left)
-            grad = rule.finish(total, weight)
-            common[i] = _cast(row_rules.divide(grad, weight) if estimate else grad, x)
-        return sums, common, own
-
-    value, grads, stacks = _run(call, params, body)
+    value, grads, stacks = _sum(call, params, None, reduce)
     for i, stack in stacks.items():
-        grads[i] = _cast(placement.gather(stack, params[i].place, over), params[i])
+        total = placement.sum_replicas(stack, params[i].place, replicas.mapped)
+        grads[i] = params[i].cast(total)
     placed = [
         grads[i] if x.sparse else x.place.put(grads[i]) for i, x in enumerate(params)
     ]
@@ -143,80 +122,57 @@ class Added(NamedTuple):
 
     value: PyTree
     sums: list[Array | None]
-    grads: list[Leaf]
+    grads: list[Gradient | None]
     loss: Loss
 
 
 def add_to(
-    settings: Settings,
-    args: Sequence[PyTree],
-    kwargs: dict[str, PyTree],
-    sums: Sequence[Array | None],
-    frozen: Sequence[bool],
+    call: Call, params: Sequence[Parameter], sums: Sequence[Array | None]
 ) -> Added:
     """Adds a call's gradient to `sums`, a list like the leaves of argument 0.
 
     A sparse or `keep_max` leaf has no use for one: its gradient comes back.
     """
-    call = Call(settings, args, kwargs)
-    params, over = parameters.find(call, frozen), mesh.mapped_axes(call)
-    parameters.warn_of_fp8_state(params)
     # A batch that the replicas do not divide is run by all of them together.
-    alone = bool(mesh.unbound_axes(call)[1]) and not over
-    into = {
-        i: sums[x.leaf]
+    together = call.replicas.unbound != call.replicas.mapped
+    window = {
+        i: total
         for i, x in enumerate(params)
-        if sums[x.leaf] is not None and not (x.sparse or x.keep_max or alone)
+        if (total := sums[x.leaf]) is not None
+        if not (x.sparse or x.keep_max or together)
     }
 
-    def body(replica: Replica, summing: Summing) -> ArrayTree:
-        terms = summing.tallies[: len(summing.types.terms)]
-        if len(terms) > 1:
-            refuse_terms(len(terms), "weight")
-        given = jax.tree.map(lambda x: x[0], replica.own) if over else replica.own
-        totals = summing.run(given)
-        own = terms[0].finish(totals.outputs[0], ())
-        weight = arrays.nan_if(~jnp.isfinite(totals.divisor), totals.outputs[0].weight)
+    def own_results(
+        problem: Problem, totals: Totals
+    ) -> tuple[None, tuple[dict[int, Array], dict[int, Gradient], Loss]]:
+        if len(problem.terms) > 1:
+            refuse_terms(len(problem.terms), "weight")
+        tally, running = problem.tallies[0], totals.outputs[0]
+        own, is_mean = tally.finish(running, ()), tally.like.rule == "mean"
+        # One replica's bad weight has kept every replica's gradient out.
+        total = mapped.psum(running.weight, problem.replica.axes)
+        weight = arrays.nan_if(~jnp.isfinite(total), running.weight)
         loss = Loss(
-            own.value if isinstance(own, Loss) else own, weight, terms[0].like.rule
+            own.value if isinstance(own, Loss) else own, weight, tally.like.rule
         )
-        result = (
-            {i: totals.grads[i] for i in given},
-            _own_grads(params, summing, totals, loss, given),
-            loss,
-        )
-        return totals, None, jax.tree.map(lambda x: x[None], result) if over else result
 
-    value, _, (added, grads, loss) = _run(call, params, body, into)
-    new = list(sums)
-    if alone:
-        grads, loss = mesh.on_first_replica(call, (grads, loss))
-    for i, x in enumerate(params):
-        if i in added:
-            new[x.leaf] = added[i]
-    return Added(
-        value,
-        new,
-        parameters.by_leaf(call, params, [grads.get(i) for i in range(len(params))]),
-        loss,
-    )
+        def gradient(i: int, total: Total) -> Gradient:
+            grad, divides = (
+                problem.rules[i].finish(total, weight),
+                not params[i].keep_max,
+            )
+            return params[i].cast(
+                row_rules.divide(grad, weight) if is_mean and divides else grad
+            )
 
+        grads = {
+            i: gradient(i, x) for i, x in enumerate(totals.grads) if i not in window
+        }
+        return None, ({i: totals.grads[i] for i in window}, grads, loss)
 
-def _own_grads(
-    params: Sequence[Parameter],
-    summing: Summing,
-    sums: Sums,
-    loss: Loss,
-    added: ArrayTree,
-) -> dict[int, Leaf]:
-    """The gradients of the replica's own loss, for the parameters that had no sum."""
-    grads = {}
-    for i, (x, rule, total) in enumerate(
-        zip(params, summing.rules, sums.grads, strict=True)
-    ):
-        if i not in added:
-            grad = rule.finish(total, loss.weight)
-            if loss.reduction is rules.ReduceOp.MEAN and not x.keep_max:
-                grad = row_rules.scale(grad, rules.divide(sums.divisor, loss.weight))
-            grads[i] = _cast(grad, x)
-    return grads
+    value, _, (added, grads, loss) = _sum(call, params, window, own_results)
+    if together:
+        grads, loss = mesh.on_first_replica(call.replicas, (grads, loss))
+    new = dict(enumerate(sums)) | {params[i].leaf: x for i, x in added.items()}
+    grads = parameters.by_leaf(call, params, [*map(grads.get, range(len(params)))])
+    return Added(value, list(new.values()), grads, loss)

@@ -1,280 +1,159 @@
-"""`fun` as a program: traced once for each size of microbatch, and then only re-run.
-
-The loop needs it forwards, backwards and without its side effects. All three come from
-the one trace, so Python sees no more calls than there are sizes.
-"""
+"""`fun` as a program for each shape of microbatch, to be run forwards and backwards."""
 
 import contextlib
+import dataclasses
 import functools
-import warnings
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
+from jax.tree_util import PyTreeDef
 
 from jaccum._base import arrays
-from jaccum._base.types import Axes, Fun, PyTree, Shaped
-from jaccum._microbatch import outputs
-from jaccum._microbatch.batch import Split
-from jaccum._microbatch.call import Call, Inputs
+from jaccum._base.types import Axes
+from jaccum._microbatch.call import Inputs
 from jaccum._microbatch.outputs import Result
+from jaccum._microbatch.plan import Shape
 from jaccum._microbatch.views import View
-from jaccum._programs import casts, jaxprs
+from jaccum._programs import casts, effects, jaxprs
 from jaccum._programs.jaxprs import Program
 
+_T = TypeVar("_T")
+Apply = Callable[[Shape, Inputs, Collection[int]], Result]
+"""Runs `fun` on a microbatch. The shared inputs at the positions have tangents."""
 
-class Traced(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class Traced(Generic[_T]):
     """A program, and the structure of its result."""
 
     program: Program
-    structure: PyTree
+    structure: PyTreeDef
 
-    def __call__(self, *args: PyTree) -> PyTree:
+    def __call__(self, *args: object) -> _T:
         return self.structure.unflatten(jaxprs.run(self.program, jax.tree.leaves(args)))
 
-    def types(self) -> PyTree:
+    def types(self) -> _T:
         return self.structure.unflatten(map(jaxprs.type_of, self.program.outputs))
 
 
-class Model:
-    """`fun` on one replica's microbatches.
+class Variant(NamedTuple):
+    """`fun` for one shape of microbatch.
 
     Attributes:
-        inputs: The call's, with the arrays that `fun` closes over among the shared.
+        traced: Takes some shared inputs, and then the rows, the keys and the state.
+        positions: Which shared inputs those are.
+        types: Those of a microbatch's inputs.
     """
 
-    def __init__(
-        self, call: Call, split: Split, view: View, uncast: Collection[int] = ()
-    ) -> None:
-        """Traces `fun`. The casts of the shared inputs in `uncast` stay in the loop."""
-        self.call, self.split, self.view = call, split, view
-        self.inputs = call.inputs._replace(shared=list(call.inputs.shared))
-        self._state = list(map(view.type_of, call.inputs.state))
-        self._traced: dict[int, Traced] = {}
-        self._closure: dict[int, list[int]] = {}
-        first = self._trace(split.size)
-        if self._settle_state(first):
-            first = self._trace(split.size)
-        if split.rest:
-            outputs.check_shapes(first, self._trace(split.rest))
-        self._casts = self._find_casts(uncast) if split.count > 1 else {}
-        if call.shared_keys and (split.count > 1 or view.axes):
-            warnings.warn(
-                f"{call.shared_keys[0]} is a random key that every microbatch shares, "
-                "so all would draw the same numbers. Name its argument in "
-                "`key_argnums`. To share it, close over it, or put it in the batch "
-                "with a `batch_axes` of None.",
-                stacklevel=1,
-            )
+    traced: Traced[Result]
+    positions: list[int]
+    types: Inputs
 
-    def _trace(self, size: int) -> Result:
-        call, replaced = self.call, []
+    def arguments(self, inputs: Inputs) -> list[Array]:
+        shared = (inputs.shared[i] for i in self.positions)
+        return [*shared, *inputs.rows, *inputs.keys, *inputs.state]
 
-        def traced(inputs: Inputs) -> PyTree:
-            returned, changes = call.run(inputs)
-            leaves = jax.tree.leaves(inputs)
-            for name, old, _ in changes:
-                replaced.append((name, [x is old for x in leaves].index(True)))
-            result = outputs.read(call, returned, size * self.split.shards)
-            return result, [new for *_, new in changes]
+    def term_positions(self) -> list[tuple[int, int]]:
+        """Where each term's value and weight are, among the program's outputs."""
+        structure = self.traced.structure
+        terms = structure.unflatten(range(structure.num_leaves)).terms
+        return [(x.value, x.weight) for x in terms]
 
-        types = self._types(size)
-        types = types._replace(shared=types.shared[: len(call.inputs.shared)])
-        program, structure = self.view.trace(traced, types)
-        structure = structure.children()[0]
-        count = structure.num_leaves
-        for i, (name, position) in enumerate(replaced):
-            # Flax's transforms write every array back, changed or not.
-            if jaxprs.source(program, count + i) != position:
-                _warn_of_change(name)
-                break
-        closed = {k: x for k, x in program.constants.items() if isinstance(x, Array)}
-        self._closure[size] = list(map(self._share, closed.values()))
-        program = Program(
-            [*closed, *program.inputs],
-            program.equations,
-            program.outputs[:count],
-            {k: x for k, x in program.constants.items() if k not in closed},
-        )
-        self._traced[size] = Traced(program, structure)
-        return self._traced[size].types()
 
-    def _share(self, x: Array) -> int:
-        """The position of an array that `fun` closes over, among the shared inputs."""
-        shared, start = self.inputs.shared, len(self.call.inputs.shared)
-        if not any(x is y for y in shared[start:]):
-            shared.append(x)
-        return next(i for i in range(start, len(shared)) if shared[i] is x)
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """`fun` on one replica's microbatches. It holds programs, and no array.
 
-    def _settle_state(self, result: Result) -> bool:
-        """Gives the state the types that it comes back with. Says if they differ."""
+    Attributes:
+        variants: By shape, the full microbatch's first.
+        shared: The types of the shared inputs, with what `fun` closes over.
+        casts: The dtypes that every microbatch would cast a shared input to.
+        call_again: Calls `fun` itself, where its program will not do.
+    """
 
-        def key(x: Shaped) -> PyTree:
-            return x.dtype, x.manual_axis_type, arrays.sharded_over(x)
+    view: View
+    variants: dict[Shape, Variant]
+    shared: list[ShapedArray]
+    casts: dict[int, set[str]]
+    call_again: Apply | None
 
-        returned: list[Shaped] = result.state
-        settled = [
-            old.update(
-                dtype=new.dtype,
-                weak_type=False,
-                sharding=jax.typeof(new).sharding,
-                manual_axis_type=max(
-                    old.manual_axis_type,
-                    new.manual_axis_type,
-                    key=lambda x: len(x.varying),
-                ),
-            )
-            for old, new in zip(self._state, returned, strict=True)
-        ]
-        changed = list(map(key, self._state)) != list(map(key, settled))
-        self._state = settled if changed else self._state
-        return changed
+    @property
+    def full(self) -> Variant:
+        return next(iter(self.variants.values()))
 
-    def _types(self, size: int) -> Inputs:
-        """The types of one microbatch's inputs, as the view has them."""
-        view, split = self.view, self.split
-        rows = [
-            view.type_of_rows(
-                x, axis, size * split.shards, split.count > 1 and split.shards == 1
-            )
-            for x, axis in zip(self.inputs.rows, self.call.row_axes, strict=True)
-        ]
-        shared, keys = (
-            list(map(view.type_of, x)) for x in (self.inputs.shared, self.inputs.keys)
-        )
-        return Inputs(shared, rows, keys, self._state, {})
-
-    def _positions(self, size: int) -> list[int]:
-        """For each of the program's leading inputs, its place among the shared."""
-        return [*self._closure[size], *range(len(self.call.inputs.shared))]
-
-    def _find_casts(self, uncast: Collection[int]) -> dict[int, set[str]]:
-        found: dict[int, set[str]] = {}
-        for size, traced in self._traced.items():
-            wanted = casts.wanted(traced.program)
-            for i, dtypes in zip(self._positions(size), wanted, strict=False):
-                on_device = dtypes and arrays.is_on_device(self.inputs.shared[i])
-                if on_device and i not in uncast:
-                    found.setdefault(i, set()).update(dtypes)
-        return found
+    @property
+    def programs(self) -> list[Program]:
+        return [x.traced.program for x in self.variants.values()]
 
     def with_casts(self, inputs: Inputs) -> Inputs:
         """Makes the casts that every microbatch would, once."""
         narrow = {
             i: {dtype: inputs.shared[i].astype(dtype) for dtype in sorted(dtypes)}
-            for i, dtypes in self._casts.items()
+            for i, dtypes in self.casts.items()
         }
         return inputs._replace(narrow=narrow)
 
-    def apply(self, size: int, inputs: Inputs, varied: Collection[int] = ()) -> Result:
-        """Runs `fun`, within `derive`. The shared inputs in `varied` have tangents."""
-        program, structure = self._traced[size]
-        positions = self._positions(size)
-        args = [
-            *(inputs.shared[i] for i in positions),
-            *inputs.rows,
-            *inputs.keys,
-            *inputs.state,
-        ]
-        copies = [
-            casts.Copies(inputs.narrow.get(i, {}), i in varied) for i in positions
-        ]
-        copies += [casts.Copies({})] * (len(args) - len(copies))
-        return structure.unflatten(casts.run(program, args, copies))
-
-    def result_types(self, size: int) -> Result:
-        """The types of what `apply` returns."""
-        return self._traced[size].types()
-
-    def derive(self, size: int, fun: Fun, *types: PyTree) -> Traced:
-        """Traces `fun(inputs, ...)` where the model was, for use on one replica."""
-        given = self._types(size)
-        shared: list[Shaped] = given.shared
-        narrow = {
-            i: {
-                k: shared[i].update(dtype=jnp.dtype(k), weak_type=False) for k in dtypes
-            }
-            for i, dtypes in self._casts.items()
+    def apply(
+        self, shape: Shape, inputs: Inputs, varied: Collection[int] = ()
+    ) -> Result:
+        variant = self.variants[shape]
+        if not inputs.narrow:
+            return variant.traced(variant.arguments(inputs))
+        copies = {
+            at: casts.Copies(inputs.narrow[i], i in varied)
+            for at, i in enumerate(variant.positions)
+            if i in inputs.narrow
         }
-        return Traced(*self.view.derive(fun, given._replace(narrow=narrow), *types))
+        outputs = casts.run(variant.traced.program, variant.arguments(inputs), copies)
+        return variant.traced.structure.unflatten(outputs)
 
-    def differentiate(self, size: int, fun: Fun, *types: PyTree) -> Traced:
-        """Derives `fun(run, inputs, ...)`, which differentiates a `run` like `apply`.
+    def derive(
+        self, shape: Shape, fun: Callable[..., _T], *types: object
+    ) -> Traced[_T]:
+        """Traces `fun(inputs, ...)` where the model was, for use on one replica."""
+        shared = self.shared
+        narrow = {
+            i: {k: shared[i].update(dtype=jnp.dtype(k), weak_type=False) for k in names}
+            for i, names in self.casts.items()
+        }
+        given = self.variants[shape].types._replace(shared=shared, narrow=narrow)
+        return Traced(*self.view.derive(fun, given, *types))
+
+    def differentiate(
+        self, shape: Shape, fun: Callable[..., _T], *types: object
+    ) -> Traced[_T]:
+        """Derives `fun(apply, inputs, ...)`, which differentiates `apply`.
 
         A custom derivative's rule may close over the model's own values. Those ended
         with their trace, so such a model is called again.
         """
         replayed = functools.partial(fun, self.apply)
-        if not self.call.settings.has_loss:  # A new call hides what it closes over.
-            return self.derive(size, replayed, *types)
+        if self.call_again is None:
+            return self.derive(shape, replayed, *types)
         with contextlib.suppress(jax.errors.UnexpectedTracerError):
-            traced = self.derive(size, replayed, *types)
-            if not any(
-                isinstance(x, Tracer) for x in traced.program.constants.values()
-            ):
+            traced = self.derive(shape, replayed, *types)
+            constants = traced.program.constants.values()
+            if not any(isinstance(x, Tracer) for x in constants):
                 return traced
-
-        def call_again(size: int, inputs: Inputs, _: Collection[int]) -> Result:
-            returned = self.call.run(inputs)[0]
-            return outputs.read(self.call, returned, size * self.split.shards)
-
-        return self.derive(size, functools.partial(fun, call_again), *types)
+        return self.derive(shape, functools.partial(fun, self.call_again), *types)
 
     @functools.cached_property
-    def forward(self) -> dict[int, Traced]:
-        """`result = forward[size](inputs)`."""
+    def forward(self) -> dict[Shape, Traced[Result]]:
+        """`result = forward[shape](inputs)`."""
         return {
-            n: self.derive(n, functools.partial(self.apply, n)) for n in self._traced
+            shape: self.derive(shape, functools.partial(self.apply, shape))
+            for shape in self.variants
         }
-
-    @functools.cached_property
-    def silent(self) -> dict[int, Traced]:
-        """Like `forward`, but for what is run for its side effects alone."""
-        return {
-            size: Traced(jaxprs.silence(program), structure)
-            for size, (program, structure) in self.forward.items()
-        }
-
-    @property
-    def runs_once(self) -> bool:
-        """Whether a pass without side effects could find other weights.
-
-        It would repeat a callback that brings data, and miss a write to a `jax.Ref`.
-        """
-        if not self.has_effects:
-            return False
-        program, structure = self._traced[self.split.size]
-        weights = [
-            x.weight for x in structure.unflatten(range(len(program.outputs))).terms
-        ]
-        return jaxprs.reads_own_writes(program, weights) or any(
-            jaxprs.calls_back(x.program) for x in self.silent.values()
-        )
-
-    @property
-    def has_effects(self) -> bool:
-        return any(jaxprs.has_effects(x.program) for x in self._traced.values())
-
-    @property
-    def has_custom_vjp(self) -> bool:
-        return any(jaxprs.has_custom_vjp(x.program) for x in self._traced.values())
 
     def uses_axes(self, axes: Axes) -> bool:
         """Whether `fun` may exchange values over `axes`, so that replicas keep step."""
-        return any(jaxprs.uses_axes(x.program, axes) for x in self._traced.values())
+        return bool(axes) and any(effects.uses_axes(x, axes) for x in self.programs)
 
     def cast_state(self, state: list[Array]) -> list[Array]:
         """Gives a replica's state the types that the loop carries it in."""
-        return arrays.cast_like(state, list(map(self.view.local_type, self._state)))
-
-
-def _warn_of_change(name: str) -> None:
-    warnings.warn(
-        f"`fun` changes {name} in place, and the change is lost: dropout would repeat "
-        "its mask, and batch statistics would never move. For a Flax NNX model, use "
-        "`jaccum.nnx.value_and_grad`. Otherwise pass what changes in `state_argnum`.",
-        stacklevel=1,
-    )
+        types = list(map(self.view.local_type, self.full.types.state))
+        return arrays.cast_like(state, types)

@@ -1,7 +1,7 @@
-"""Giving each leaf of `fun`'s result its rule, and keeping their running totals."""
+"""Checking what `fun` returns, and giving each leaf the rule that combines it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +10,8 @@ from jax import Array
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import at_least_float32, nan_if
-from jaccum._base.types import Axes, DType, Leaf, Prefix, PyTree, Total
-from jaccum._core import rules
-from jaccum._core.loss import Loss, is_loss
-from jaccum._microbatch.batch import Split
+from jaccum._base.types import DType, Leaf, Prefix, PyTree
+from jaccum._core.loss import is_loss
 from jaccum._microbatch.call import Call
 from jaccum._rows import slices
 
@@ -57,8 +55,10 @@ class Result(NamedTuple):
     def terms(self) -> list[Output]:
         return jax.tree.leaves(self.loss, _is_output)
 
-    def with_values(self, values: Sequence[PyTree]) -> tuple[PyTree, PyTree]:
-        return jax.tree.structure((self.loss, self.aux), _is_output).unflatten(values)
+    def with_values(self, values: Mapping[int, object]) -> tuple[PyTree, PyTree]:
+        """The loss and `aux`, with these values in place of the outputs."""
+        structure = jax.tree.structure((self.loss, self.aux), _is_output)
+        return structure.unflatten(values[i] for i in range(len(values)))
 
 
 def _is_output(x: Leaf) -> bool:
@@ -185,7 +185,7 @@ def _of_aux(
                 f"{name} is {checks.describe(leaf)}, which no `{option}` can combine. "
                 "Return only arrays and `Loss`es."
             )
-        leaf = jnp.asarray(leaf)
+        leaf = jnp.asarray(leaf, jnp.result_type(leaf))  # Not weakly typed.
         if rule is None and (leaf.ndim or not jnp.issubdtype(leaf.dtype, jnp.floating)):
             raise ValueError(
                 f"{name} is {checks.describe(leaf)}, and only float scalars and "
@@ -206,65 +206,18 @@ def _of_aux(
     return structure.unflatten(map(classify, names, leaves, chosen))
 
 
-def check_shapes(full: Result, last: Result) -> None:
-    """Refuses results that a smaller last microbatch cannot be combined with."""
-    for x, y in zip(full.outputs, last.outputs, strict=True):
+def check_shapes(full: Result, other: Result, cut: int) -> None:
+    """Refuses results that those of another shape of microbatch do not combine with."""
+    for x, y in zip(full.outputs, other.outputs, strict=True):
         skip = x.rule == "concat"
-        if x.value.shape[skip:] != y.value.shape[skip:]:
+        a, b = x.value.shape[skip:], y.value.shape[skip:]
+        lost = {m - n for m, n in zip(a, b, strict=False)}
+        if len(a) != len(b) or not lost <= {0, cut * skip}:
+            which = f"one that `trim` has cut by {cut}" if cut else "the last"
             raise ValueError(
                 f"{x.name} has shape {x.value.shape} for a full microbatch and "
-                f"{y.value.shape} for the last, which {x.rule!r} cannot combine. Use "
-                "'concat' for one entry a row, along axis 0."
+                f"{y.value.shape} for {which}, which {x.rule!r} cannot combine. Use "
+                "'concat' for one entry a row, along axis 0"
+                + ", and keep the positions on an axis of their own." * bool(cut)
+                + "." * (not cut)
             )
-
-
-class Running(NamedTuple):
-    total: Total
-    weight: Array
-
-
-_WEIGHTS = rules.Sum()
-
-
-@dataclasses.dataclass(frozen=True)
-class Tally:
-    """Combines one `Output` over microbatches and replicas."""
-
-    like: Output
-    rule: rules.Rule
-
-    @classmethod
-    def of(cls, like: Output, split: Split) -> "Tally":
-        by_name = {
-            "mean": rules.Mean(),
-            "sum": rules.Sum(),
-            "max": rules.MAX,
-            "min": rules.MIN,
-            "concat": split.along(0),
-            "stack": rules.Stack(split.count),
-        }
-        return cls(like, by_name[like.rule])
-
-    @property
-    def is_per_replica(self) -> bool:
-        return self.like.rule in ("concat", "stack")
-
-    def start(self) -> Running:
-        return Running(
-            self.rule.start(self.like.value), _WEIGHTS.start(self.like.weight)
-        )
-
-    def add(self, running: Running, x: Output, index: Array) -> Running:
-        weight = x.weight if x.rule == "mean" else None
-        return Running(
-            self.rule.add(running.total, x.value, weight, index),
-            _WEIGHTS.add(running.weight, x.weight, None),
-        )
-
-    def finish(self, running: Running, axes: Axes) -> Array | Loss:
-        """Joins the replicas, and gives the total the form that `fun` returned."""
-        total, weight = running
-        if axes:
-            total, weight = self.rule.join(total, axes), _WEIGHTS.join(weight, axes)
-        value = self.rule.finish(total, weight).astype(self.like.dtype)
-        return Loss(value, weight, self.like.rule) if self.like.is_loss else value

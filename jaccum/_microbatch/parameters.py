@@ -1,20 +1,20 @@
 """Argument 0, leaf by leaf: what is differentiated, and how its gradient is kept."""
 
 import dataclasses
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import Tracer
 
-from jaccum._base import arrays, checks
-from jaccum._base.types import DType, Leaf, PyTree, Shaped
+from jaccum._base import arrays, checks, warn
+from jaccum._base.types import Axes, DType, Leaf, PyTree, Total
 from jaccum._core import align, row_rules, rules
 from jaccum._microbatch import placement
-from jaccum._microbatch.batch import Split
+from jaccum._microbatch.backward import Backward, Gradient
 from jaccum._microbatch.call import Call
+from jaccum._microbatch.plan import Plan, Shape
 from jaccum._rows import merging, slices
 
 
@@ -37,15 +37,27 @@ class Parameter:
     grad_dtype: DType
     place: placement.Place
 
-    def rule(self, grads: Sequence[Shaped], split: Split) -> rules.Rule:
-        """How to combine its gradients, which are typed as `grads` for each size."""
+    def rule(self, i: int, passes: Mapping[Shape, Backward], plan: Plan) -> rules.Rule:
+        """How to combine its gradients, which are number `i` of each backward pass."""
         if not self.sparse:
             return (rules.KeepMax if self.keep_max else rules.Sum)(self.dtype)
-        stride, rest = grads[0].indices.size, sum(x.indices.size for x in grads[1:])
-        count = stride * split.num_full + rest
-        if count > grads[0].dense_shape[0]:
+        grads = {shape: x.grads[i] for shape, x in passes.items()}
+        # Room for the look-ups of `plan.size` rows, in whichever microbatch they are.
+        stride, rest = 0, 0
+        for shape, x in grads.items():
+            if shape.rows < plan.size:
+                rest = x.indices.size
+            else:
+                stride = max(stride, -(-x.indices.size * plan.size // shape.rows))
+        count = stride * (plan.length // plan.size) + rest
+        if count > grads[plan.shapes[0]].dense_shape[0]:
             return row_rules.Tabled(self.dtype)
         return row_rules.Listed(count, stride, self.dtype)
+
+    def cast(self, grad: Gradient) -> Gradient:
+        if isinstance(grad, slices.IndexedSlices):
+            return grad.with_values(grad.values.astype(self.grad_dtype))
+        return grad.astype(self.grad_dtype)
 
 
 def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
@@ -66,6 +78,7 @@ def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
             "Argument 0 holds no floating-point array to differentiate. Pass the "
             "parameters first, as arrays: `jnp.asarray(1.0)`, not `1.0`."
         )
+    _warn_of_python_floats(params, names, frozen)
     found = []
     for i, position in enumerate(call.param_positions()):
         if frozen and frozen[i]:
@@ -90,6 +103,26 @@ def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
     return found
 
 
+def _warn_of_python_floats(
+    params: object, names: list[str], frozen: Sequence[bool] | None
+) -> None:
+    """`jax.grad` trains those. A module's own, such as a dropout rate, are settings."""
+
+    def is_module(x: object) -> bool:
+        return callable(x) or any(c.__name__ == "Module" for c in type(x).__mro__)
+
+    parts = jax.tree.leaves(params, is_module)
+    flags = (type(x) in (float, complex) for x in parts for _ in jax.tree.leaves(x))
+    for i, is_float in enumerate(flags):
+        if is_float and not (frozen and frozen[i]):
+            warn.warn(
+                f"{names[i]} is a Python float, so it gets no gradient. To train it, "
+                "make it an array, with `jnp.asarray`. If it is not trained, pass it "
+                "in another argument."
+            )
+            return
+
+
 def _warn_if_boxed(name: str, x: Leaf) -> None:
     """Warns of a leaf that holds floats without being an array."""
     dtype = getattr(x, "dtype", None)
@@ -98,12 +131,11 @@ def _warn_if_boxed(name: str, x: Leaf) -> None:
     else:
         is_boxed = isinstance(x, Tracer)  # A traced box does not tell what it holds.
     if is_boxed and not checks.is_array(x):
-        warnings.warn(
+        warn.warn(
             f"{name} is not a plain array, so it gets no gradient. To train a "
             "`jax.Ref`, pass `ref[...]`; for Flax's variables, `nnx.with_vars(model, "
             "hijax=False, ref=False)`. If it is not trained, pass it in another "
-            "argument.",
-            stacklevel=1,
+            "argument."
         )
 
 
@@ -120,15 +152,31 @@ def _check(name: str, x: Array, sparse: bool, keep_max: bool) -> None:
         )
 
 
+def unmarked_fp8_state(parameters: Sequence[Parameter]) -> list[str]:
+    return [x.name for x in parameters if "amax_history" in x.name and not x.keep_max]
+
+
 def warn_of_fp8_state(parameters: Sequence[Parameter]) -> None:
-    for x in parameters:
-        if "amax_history" in x.name and not x.keep_max:
-            warnings.warn(
-                f"{x.name} looks like FP8 scaling state, which a sum over microbatches "
-                "corrupts. Mark it, and the scales beside it, in `keep_max`.",
-                stacklevel=1,
-            )
-            return
+    if names := unmarked_fp8_state(parameters):
+        warn.warn(
+            f"{names[0]} looks like FP8 scaling state, which a sum over microbatches "
+            "corrupts. Mark it, and the scales beside it, in `keep_max`."
+        )
+
+
+def shard(
+    parameters: Sequence[Parameter],
+    sums: list[Total],
+    axes: Axes,
+    placed: Collection[int] | None,
+) -> list[Total]:
+    """Lays out the sums as `grad_sharding` says, but over the replicas' `axes`."""
+    return [
+        x.place.shard(total, axes)
+        if isinstance(total, Array) and x.place.is_given and i not in (placed or ())
+        else total
+        for i, (x, total) in enumerate(zip(parameters, sums, strict=True))
+    ]
 
 
 def tree(call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]) -> PyTree:

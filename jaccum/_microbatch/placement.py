@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Axes, Leaf, MemorySpace
-from jaccum._microbatch import batch
 from jaccum._microbatch.call import Call
 from jaccum._programs import localize
 
@@ -80,7 +79,7 @@ def of(name: str, param: Array, given: Leaf, call: Call) -> Place:
         if not isinstance(given, NamedSharding):
             return Place(None, space)
         given = given.spec
-    mesh = batch.current_mesh((call.inputs, call.settings.grad_sharding))
+    mesh = call.replicas.mesh
     _check(name, param, given, dict(mesh.shape))
     return Place(
         None if mesh.empty else NamedSharding(mesh, given), space, is_given=True
@@ -107,31 +106,31 @@ def _check(
     )
 
 
-def _cut(names: Leaf, axes: Axes) -> tuple[Axes, Axes]:
+def _partition_around(names: Leaf, axes: Axes) -> tuple[Axes, Axes]:
     """One dimension's mesh axes before any of `axes`, and the run of those next."""
     names = mapped.as_axes(names)
     before = tuple(itertools.takewhile(lambda a: a not in axes, names))
     return before, tuple(itertools.takewhile(lambda a: a in axes, names[len(before) :]))
 
 
-def scatter(x: Array, spec: PartitionSpec, axes: Axes) -> Array:
+def reduce_scatter(x: Array, spec: PartitionSpec, axes: Axes) -> Array:
     """Sums `x` over the bound `axes`, and keeps this replica's part under `spec`."""
     left = axes
     for dimension, names in enumerate(arrays.partitions(spec)):
-        if over := _cut(names, axes)[1]:
+        if over := _partition_around(names, axes)[1]:
             x = lax.psum_scatter(x, over, scatter_dimension=dimension, tiled=True)
             left = tuple(a for a in left if a not in over)
     return mapped.psum(x, left)
 
 
-def gather(stack: Array, place: Place, axes: Axes) -> Array:
+def sum_replicas(stack: Array, place: Place, axes: Axes) -> Array:
     """Sums the replicas' sums, which lie along axis 0, straight into their place."""
     assert place.sharding is not None
     mesh, spec = place.sharding.mesh, place.spec
     if spec.unreduced:
         return lax.reduce_sum(stack, (0,), out_sharding=place.sharding)
     # Only a fully manual map gives a true reduce-scatter, and keeps the other axes.
-    cuts = [_cut(names, axes) for names in arrays.partitions(spec)]
+    cuts = [_partition_around(names, axes) for names in arrays.partitions(spec)]
     before = PartitionSpec(axes, *(a or None for a, _ in cuts))
     after = PartitionSpec(*(a + b or None for a, b in cuts))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -140,7 +139,7 @@ def gather(stack: Array, place: Place, axes: Axes) -> Array:
                 stack, localize.without(before, mesh.auto_axes)
             )
         return jax.shard_map(
-            lambda x: scatter(jnp.squeeze(x, 0), spec, axes),
+            lambda x: reduce_scatter(jnp.squeeze(x, 0), spec, axes),
             in_specs=before,
             out_specs=after,
             axis_names={*mesh.auto_axes, *mesh.explicit_axes},

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from jaccum._base.types import Axes, Fun, Mask, Prefix
 from jaccum._core.rules import ReduceOp
+from jaccum._microbatch.trim import Trim
 
 Argument: TypeAlias = int | str
 """A position, or a parameter's name."""
@@ -12,7 +13,14 @@ Argument: TypeAlias = int | str
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
-    """`batch_axes` has an entry for each of `batch_argnums`."""
+    """The options, with those that describe the batch made alike.
+
+    Attributes:
+        batch_axes: An entry for each of `batch_argnums`.
+        trim: Its `axes` is a prefix tree of the tuple of the batch arguments.
+        reduction_is_given: Whether the caller has said how scalars combine.
+        in_window: Whether the call is one of several that make one update.
+    """
 
     fun: Fun
     microbatch_size: int | None
@@ -20,6 +28,8 @@ class Settings:
     batch_axes: Prefix
     key_argnums: tuple[Argument, ...]
     axes: Axes
+    optimize: bool = True
+    trim: Trim | None = None
     # Whether `fun` returns a loss to differentiate. The rest is for those that do.
     has_loss: bool = False
     aux_reduction: Prefix = None
@@ -27,6 +37,9 @@ class Settings:
     state_argnum: Argument | None = None
     state_reduction: Prefix = None
     reduction: ReduceOp = ReduceOp.MEAN
+    reduction_is_given: bool = True
+    in_window: bool = False
+    carry_state: bool = True
     skip_empty: bool = False
     transform: Fun | None = None
     dtype: Prefix = None

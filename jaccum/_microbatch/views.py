@@ -5,19 +5,22 @@ in a sharding cannot. It is traced on the whole mesh, and its programs are retyp
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import jax
+from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
 
-from jaccum._base import arrays, mapped
-from jaccum._base.types import Axes, Fun, PyTree, Shaped
+from jaccum._base import arrays
+from jaccum._base.types import Axes, Shaped
+from jaccum._microbatch.replicas import Replicas
 from jaccum._programs import jaxprs, localize
-from jaccum._programs.jaxprs import Program
+from jaccum._programs.jaxprs import Jaxpr, Program
 
-_T = TypeVar("_T")
+
+class MapsAxis(ValueError):
+    """The model has a `shard_map` of its own over an axis that jaccum maps."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,25 +30,35 @@ class View:
     Attributes:
         mesh: The caller's mesh.
         axes: Its axes that jaccum maps over. With none, `fun` is traced as it is.
-        stand_in: The mesh to trace under, unless that is the replica's own.
-        whole_rows: Whether the rows are typed as not sharded over `axes`.
+        trace_mesh: The mesh to trace under, unless that is the replica's own.
+        unsharded_rows: Whether the rows are typed as not sharded over `axes`.
     """
 
     mesh: AbstractMesh
     axes: Axes = ()
-    stand_in: AbstractMesh | None = None
-    whole_rows: bool = False
+    trace_mesh: AbstractMesh | None = None
+    unsharded_rows: bool = False
 
     @property
     def local_mesh(self) -> AbstractMesh:
         return self.mesh.update_axis_types(dict.fromkeys(self.axes, AxisType.Manual))
 
+    @property
+    def has_compiler_axes(self) -> bool:
+        """Whether the compiler spreads a replica's work, and puts collectives in it."""
+        mesh = self.local_mesh
+        return any(mesh.shape[a] > 1 for a in (*mesh.auto_axes, *mesh.explicit_axes))
+
     def _retype(
-        self, aval: Shaped, mesh: AbstractMesh | None, **fields: PyTree
-    ) -> Shaped:
+        self,
+        aval: ShapedArray,
+        mesh: AbstractMesh | None,
+        spec: PartitionSpec | None = None,
+        **fields: object,
+    ) -> ShapedArray:
         if not hasattr(aval, "weak_type") or hasattr(aval, "inner_aval"):
             return aval
-        spec = fields.pop("spec", aval.sharding.spec)
+        spec = aval.sharding.spec if spec is None else spec
         if not self.axes:
             return aval.update(sharding=aval.sharding.update(spec=spec), **fields)
         spec = spec if mesh else localize.without(spec, self.axes)
@@ -53,54 +66,64 @@ class View:
         unchecked = aval.manual_axis_type.update(varying=frozenset())
         return aval.update(sharding=sharding, manual_axis_type=unchecked, **fields)
 
-    def type_of(self, x: Shaped) -> Shaped:
-        return self._retype(jax.typeof(x), self.stand_in)
+    def type_of(self, x: Shaped) -> ShapedArray:
+        return self._retype(jax.typeof(x), self.trace_mesh)
 
-    def local_type(self, aval: Shaped) -> Shaped:
+    def local_type(self, aval: ShapedArray) -> ShapedArray:
         return self._retype(aval, None)
 
-    def type_of_rows(self, x: Shaped, axis: int, rows: int, gathered: bool) -> Shaped:
-        """The type of some `rows` of `x`, which may be `gathered` within a replica."""
-        shape, names = list(x.shape), arrays.sharded_over(x)
-        shape[axis] = rows
+    def type_of_rows(
+        self, x: Shaped, shape: tuple[int, ...], axis: int, gathered: bool
+    ) -> ShapedArray:
+        """The type of a part of `x`, whose rows may be `gathered` within a replica."""
+        names = arrays.sharded_over(x)
         if gathered:
             names[axis] = tuple(a for a in names[axis] if a in self.axes)
-        if self.whole_rows:
+        if self.unsharded_rows:
             names[axis] = tuple(a for a in names[axis] if a not in self.axes)
         spec = PartitionSpec(*(n or None for n in names))
-        return self._retype(jax.typeof(x), self.stand_in, shape=tuple(shape), spec=spec)
+        return self._retype(jax.typeof(x), self.trace_mesh, spec, shape=shape)
 
-    def _jaxpr(self, fun: Fun, *types: PyTree) -> PyTree:
+    def _jaxpr(
+        self, fun: Callable[..., object], *types: object
+    ) -> tuple[Jaxpr, object]:
         if not self.axes:
             return jax.make_jaxpr(fun, return_shape=True)(*types)
-        sizes = [(a, self.mesh.shape[a]) for a in self.axes if not mapped.is_bound(a)]
-        with localize.using(self.stand_in or self.local_mesh):
+        sizes = localize.axis_sizes(self.mesh, self.axes)
+        with localize.using(self.trace_mesh or self.local_mesh):
             jaxpr, result = jax.make_jaxpr(fun, axis_env=sizes, return_shape=True)(
                 *types
             )
         program = jaxprs.program(jaxpr)
         if localize.maps_axes(program, self.axes):
-            raise ValueError("It has a `shard_map` of its own over that axis.")
-        if self.stand_in is None and localize.names_axes(program, self.axes):
+            raise MapsAxis("It has a `shard_map` of its own over that axis.")
+        if self.trace_mesh is None and localize.names_axes(program, self.axes):
             raise ValueError("A sharding names a Manual axis.")
         return jaxpr, result
 
-    def trace(self, fun: Fun, *types: PyTree) -> tuple[Program, PyTree]:
+    def trace(
+        self, fun: Callable[..., object], *types: object
+    ) -> tuple[Program, PyTreeDef]:
         """A program that can be run within `derive`, and its result's structure."""
         jaxpr, result = self._jaxpr(fun, *types)
         return jaxprs.program(jaxpr), jax.tree.structure(result)
 
-    def derive(self, fun: Fun, *types: PyTree) -> tuple[Program, PyTree]:
+    def derive(
+        self, fun: Callable[..., object], *types: object
+    ) -> tuple[Program, PyTreeDef]:
         """A program that can be run on a replica, and its result's structure."""
         jaxpr, result = self._jaxpr(fun, *types)
-        if self.stand_in is not None:
+        if self.trace_mesh is not None:
             jaxpr = localize.localize(jaxpr, self.mesh, self.axes)
         return jaxprs.program(jaxpr), jax.tree.structure(result)
 
 
-def _views(mesh: AbstractMesh, axes: Axes) -> Iterator[View]:
+def candidates(replicas: Replicas) -> Iterator[View]:
+    """The views to try in turn, until JAX accepts the model under one."""
+    mesh, axes = replicas.mesh, replicas.mapped
     yield View(mesh, axes)
-    yield View(mesh, axes, mesh)
+    if axes:
+        yield View(mesh, axes, mesh)
     if any(axis in mesh.explicit_axes for axis in axes):
         # An Explicit axis has to divide a replica's rows. One of size 1 always does,
         # but only a `PartitionSpec` can name it: a `NamedSharding` brings its own mesh.
@@ -112,31 +135,5 @@ def _views(mesh: AbstractMesh, axes: Axes) -> Iterator[View]:
             abstract_device=mesh.abstract_device,
         )
         yield View(mesh, axes, small)
-        # So does an array that `fun` closes over. Then the rows have to give way.
-        yield View(mesh, axes, mesh, whole_rows=True)
-
-
-def first_that_works(mesh: AbstractMesh, axes: Axes, run: Callable[[View], _T]) -> _T:
-    """Calls `run` with each view in turn, until JAX accepts the model under one."""
-    if not axes:
-        return run(View(mesh))
-    errors = []
-    for view in _views(mesh, axes):
-        try:
-            return run(view)
-        except Exception as error:
-            if not re.search("[Mm]anual|AbstractMesh|shard_map", str(error)):
-                raise
-            errors.append(error)
-    hint = (
-        "On an Explicit mesh, write shardings as `jax.P(...)` and pass arrays as "
-        "arguments, not by closure; or make every microbatch a multiple of the number "
-        "of replicas. Otherwise, leave"
-        if "evenly divide" in str(errors[1])
-        else "Leave"
-    )
-    raise ValueError(
-        f"`fun` cannot run once for each replica of axis_name={axes}. {errors[1]}\n"
-        f"{hint} `axis_name` out: the result is the same, and gradients cross devices "
-        "after every microbatch."
-    ) from errors[1]
+        # So does an array that `fun` closes over. Then trace with the batch unsharded.
+        yield View(mesh, axes, mesh, unsharded_rows=True)

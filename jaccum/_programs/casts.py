@@ -8,7 +8,7 @@ Casts under `jax.checkpoint` stay: the model has asked to trade their time for m
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -72,10 +72,12 @@ def wanted(program: Program) -> list[set[str]]:
     return [wants[x] for x in program.inputs]
 
 
-def run(program: Program, args: Sequence[Leaf], given: Sequence[Copies]) -> list[Leaf]:
-    """Runs `program`, with the `given` copies of each input in place of its casts."""
+def run(
+    program: Program, args: Sequence[Leaf], given: Mapping[int, Copies]
+) -> list[Leaf]:
+    """Runs `program`, with the `given` copies of some inputs in place of its casts."""
     env, none = program.environment(args), Copies({})
-    copies = dict(zip(program.inputs, given, strict=True))
+    copies = {program.inputs[i]: x for i, x in given.items()}
     for eqn in program.equations:
         inputs = [jaxprs.read(env, x) for x in eqn.invars]
         held = [
@@ -108,14 +110,14 @@ def _enter(eqn: Equation, inputs: list[Leaf], held: list[Copies]) -> list[Leaf]:
         return jaxprs.bind(eqn, inputs)
     if not scan:
         with jaxprs.context(eqn):
-            return run(body, inputs, held)
+            return run(body, inputs, dict(enumerate(held)))
     a, b = scan.num_consts, scan.num_consts + scan.num_carry
 
     def step(carry: list[Leaf], sliced: ArrayTree) -> ArrayTree:
         xs, narrow = sliced
         layers = [x._replace(narrow=y) for x, y in zip(held[b:], narrow, strict=True)]
         given = [*held[:a], *[Copies({})] * len(carry), *layers]
-        outputs = run(body, [*inputs[:a], *carry, *xs], given)
+        outputs = run(body, [*inputs[:a], *carry, *xs], dict(enumerate(given)))
         return outputs[: len(carry)], outputs[len(carry) :]
 
     xs = inputs[b:], [x.narrow for x in held[b:]]

@@ -5,13 +5,14 @@ none of them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
+from jax import Array
 
 from jaccum._base import arrays, warn
-from jaccum._base.types import Axes, Fun, Leaf, PyTree, Shaped
+from jaccum._base.types import Fun, Leaf, PyTree, Shaped
 
 # `jax.extend.core` has classes for these, but the dense paths must run without it.
 Jaxpr: TypeAlias = Any
@@ -269,23 +270,15 @@ def source(program: Program, output: int) -> int | None:
 
 
 def walk(program: Program) -> Iterator[Equation]:
-    """Every equation, at any depth."""
-    for eqn in program.equations:
-        yield eqn
-        for inner in subprograms(eqn):
-            yield from walk(inner)
-
-
-def _effects(program: Program) -> Iterator[Leaf]:
-    for eqn in walk(program):
-        # These two name a mapped axis, but exchange nothing over it.
-        if name(eqn) not in ("pvary", "axis_index") and not subprograms(eqn):
-            yield from eqn.effects
-
-
-def has_effects(program: Program) -> bool:
-    """Whether it prints, calls back, writes to a reference or has a collective."""
-    return any(True for _ in _effects(program))
+    """Every equation, at any depth. A body that several of them share comes once."""
+    pending, seen = [program], set()
+    while pending:
+        for eqn in pending.pop().equations:
+            yield eqn
+            for inner in subprograms(eqn):
+                if id(inner.equations) not in seen:
+                    seen.add(id(inner.equations))
+                    pending.append(inner)
 
 
 def shrinks(program: Program) -> bool:
@@ -297,67 +290,50 @@ def shrinks(program: Program) -> bool:
     return any(0 < size(eqn.outvars) < size(eqn.invars) for eqn in walk(program))
 
 
-def has_custom_vjp(program: Program) -> bool:
-    return any(name(eqn).startswith("custom_vjp") for eqn in walk(program))
-
-
-def calls_back(program: Program) -> bool:
-    return any(name(eqn) == "io_callback" for eqn in walk(program))
-
-
-def reads_own_writes(program: Program, outputs: Sequence[int]) -> bool:
-    """Whether `outputs` may come from an outer reference that `program` writes."""
-    if not any(name(eqn) in ("swap", "addupdate") for eqn in walk(program)):
-        return False
-    part = silence(program._replace(outputs=[program.outputs[i] for i in outputs]))
-    outer = filter(_is_reference, (*program.constants, *program.inputs))
-    return not {*outer}.isdisjoint(
-        x for e in part.equations for x in variables(e.invars)
-    )
-
-
-def _is_reference(x: Variable) -> bool:
+def is_reference(x: Variable) -> bool:
     return hasattr(x.aval, "inner_aval")
 
 
-def uses_axes(program: Program, axes: Axes) -> bool:
-    """Whether it has a collective over one of `axes`."""
-    return any(getattr(x, "name", None) in axes for x in _effects(program))
+def has_rule(eqn: Equation) -> bool:
+    """Whether `eqn`'s backward pass is the caller's own code, which may do anything."""
+    own = ("call_hi_primitive", "custom_transpose_call", "linear_call")
+    return name(eqn).startswith("custom_vjp") or name(eqn) in own
 
 
-def silence(program: Program) -> Program:
-    """Drops what is run for its side effect alone, such as `jax.debug.print`."""
-    outer = {*program.constants, *program.inputs}
-    return program._replace(equations=_silence(program, outer))
+def passes_operands(eqn: Equation) -> bool:
+    """Whether `eqn` runs its body once, on its operands, and returns its results."""
+    wrappers = ("custom_jvp_call", "custom_vjp_call", "shard_map")
+    if not (is_call(eqn) or remat_options(eqn) or name(eqn) in wrappers):
+        return False
+    inner = body(eqn)
+    return (len(inner.inputs), len(inner.outputs)) == (
+        len(eqn.invars),
+        len(eqn.outvars),
+    )
 
 
-def _silence(program: Program, outer: set[Variable]) -> list[Equation]:
-    def writes(eqn: Equation) -> bool:
-        """Whether it may write to a reference that the program itself reads."""
-        return any(_is_reference(x) for x in variables(eqn.invars) if x not in outer)
+def with_body(
+    eqn: Equation, inner: Program, axis_env: Sequence[tuple[Hashable, int]] = ()
+) -> Equation:
+    """A high-level equation, with another body. Only tracing can make one."""
 
-    used, kept = set(variables(program.outputs)), []
-    for eqn in reversed(program.equations):
-        if not used.isdisjoint(eqn.outvars) or writes(eqn):
-            used.update(variables(eqn.invars))
-            kept.append(_silence_inside(eqn) if eqn.effects else eqn)
-    return kept[::-1]
+    def fun(*args: Array) -> list[Array]:
+        return run(inner, args)
 
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(
+            f"The custom derivative at {location(eqn)} cannot be differentiated again "
+            "here. Leave `axis_name` out, or do not name its axis in the model."
+        )
 
-def _silence_inside(eqn: Equation) -> Equation:
-    def remaining(effects: set[Leaf], equations: Sequence[Equation]) -> set[Leaf]:
-        kinds = {type(effect) for inner in equations for effect in inner.effects}
-        return {effect for effect in effects if type(effect) in kinds}
-
-    def quiet(jaxpr: Jaxpr) -> Jaxpr:
-        equations = _silence(program(jaxpr), set())
-        return edit(jaxpr, eqns=equations, effects=remaining(jaxpr.effects, equations))
-
-    if not subprograms(eqn):
-        return eqn
-    eqn = eqn.replace(params=map_params(eqn, is_jaxpr, quiet))
-    inside = [inner for sub in subprograms(eqn) for inner in sub.equations]
-    return eqn.replace(effects=remaining(eqn.effects, inside))
+    if options := remat_options(eqn):
+        wrapped = jax.checkpoint(fun, **options)
+    else:
+        wrapped = jax.custom_jvp(fun)
+        wrapped.defjvp(refuse)
+    types = (x.aval for x in inner.inputs)
+    (new,) = jax.make_jaxpr(wrapped, axis_env=axis_env)(*types).eqns
+    return new.replace(invars=eqn.invars, outvars=eqn.outvars)
 
 
 def edit(jaxpr: Jaxpr, **fields: Leaf) -> Jaxpr:

@@ -6,7 +6,7 @@ constraint in its program. The other axes stay as they were.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
@@ -47,6 +47,11 @@ def maps_axes(program: Program, axes: Axes) -> bool:
     return any(jaxprs.manual_axes(eqn) & {*axes} for eqn in jaxprs.walk(program))
 
 
+def axis_sizes(mesh: AbstractMesh, axes: Axes) -> list[tuple[Hashable, int]]:
+    """What `make_jaxpr` needs, to trace collectives over `axes` outside their map."""
+    return [(axis, mesh.shape[axis]) for axis in axes if not mapped.is_bound(axis)]
+
+
 def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
     """Retypes `jaxpr` for the inside of a `shard_map` over `axes` of `mesh`."""
     from jax.extend import core
@@ -85,6 +90,13 @@ def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
     def equation(eqn: Equation) -> Equation:
         # A new equation records the settings that it is made under.
         with eqn.ctx.manager, using(local_mesh(jax.sharding.get_abstract_mesh())):
+            if jaxprs.is_high_level(eqn) and jaxprs.passes_operands(eqn):
+                (inner,) = filter(jaxprs.is_jaxpr, jaxprs.parameters(eqn).values())
+                local = jaxprs.program(retype(inner))
+                new = jaxprs.with_body(eqn, local, axis_sizes(mesh, axes))
+                return new.replace(
+                    invars=[*map(atom, eqn.invars)], outvars=[*map(atom, eqn.outvars)]
+                )
             return core.new_jaxpr_eqn(
                 [*map(atom, eqn.invars)],
                 [*map(atom, eqn.outvars)],

@@ -1,6 +1,6 @@
 """What JAX's primitives do to arrays: which read rows, and which only move values.
 
-Their names and parameters are not stable, so only this file and `jaxprs` read them.
+Their names and parameters are not stable, so only this package reads them.
 """
 
 import math
@@ -34,10 +34,6 @@ def float_cast(eqn: Equation) -> DType:
         return None
     dtype = eqn.params["new_dtype"]
     return dtype if jnp.issubdtype(dtype, jnp.inexact) else None
-
-
-def adds(eqn: Equation) -> bool:
-    return name(eqn) in ("add", "add_any", "sub")
 
 
 def is_addition(eqn: Equation) -> bool:
@@ -118,18 +114,6 @@ def sums_products(eqn: Equation) -> bool:
     """Whether `eqn` sums over a batch, and gives zeros if its floats are all zero."""
     products = ("dot_general", "conv_general_dilated", "ragged_dot_general")
     return name(eqn) in (*products, "reduce_sum", "scatter-add")
-
-
-def divisors(eqn: Equation) -> tuple[int, ...]:
-    """The positions of the operands at whose zero `eqn` has no finite value."""
-    if name(eqn) == "div":
-        return (1,)
-    inverts = name(eqn) == "integer_pow" and eqn.params["y"] < 0
-    return (0,) if inverts or name(eqn) in ("log", "pow", "rsqrt") else ()
-
-
-def is_kernel(eqn: Equation) -> bool:
-    return name(eqn) == "pallas_call"
 
 
 def as_product(eqn: Equation) -> Fun | None:

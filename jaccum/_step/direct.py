@@ -29,7 +29,8 @@ def step(
     args, kwargs = (model, *request.args), request.kwargs
     windows = checks.find(state, WindowState)
     settings = _with_maxima(request.settings, model, windows)
-    value, grads = gradient.value_and_grad(settings, args, kwargs)
+    call = Call(dataclasses.replace(settings, in_window=bool(windows)), args, kwargs)
+    value, grads = gradient.value_and_grad(call)
 
     loss, functions = (
         objective.loss_of(value),
@@ -40,7 +41,6 @@ def step(
     slips.warn_of_inner_windows(state, isinstance(loss, Loss))
     if windows:  # `tx` wraps an `accumulate`, whose calls count by their weights.
         if not isinstance(loss, Loss):
-            call = Call(settings, args, kwargs)
             loss = Loss(loss, call.num_rows, settings.reduction)
         offered |= {"weight": loss.weight} if loss.reduction is ReduceOp.MEAN else {}
         offered |= {"_loss": loss}

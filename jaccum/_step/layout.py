@@ -20,7 +20,7 @@ from jaccum._base.arrays import on_device
 from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, Prefix, PyTree, Tree
 from jaccum._base.versions import partitions
 from jaccum._core import sums as _sums
-from jaccum._microbatch import batch, placement
+from jaccum._microbatch import placement, replicas
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.lookahead import Trained
 from jaccum._optimizer.replicas import merge_replicas, open_window
@@ -45,7 +45,7 @@ class Layout:
             "grad_sharding", grad_sharding, "params", params
         )
         named = [x for x in (*own, *given) if isinstance(x, NamedSharding)]
-        self._mesh: Mesh | AbstractMesh = batch.current_mesh(named)
+        self._mesh: Mesh | AbstractMesh = replicas.current_mesh(named)
         self._is_concrete = not jit.is_tracing(list(leaves.values()))
         if self._is_concrete:
             meshes = (jax.sharding.get_mesh(), *(x.mesh for x in named))

@@ -15,7 +15,7 @@ from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
-from jaccum._microbatch import gradient, mesh, parameters, placement
+from jaccum._microbatch import gradient, parameters, placement
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer import inner, keywords, lookahead
@@ -48,17 +48,16 @@ def step(
     totals = dict(jax.tree.leaves_with_path(opened.grad_sum, _sums.is_total))
     settings = _like_sums(request.settings, model, [totals.get(p) for p in paths])
     call = Call(settings, args, request.kwargs)
-    current, unbound = mesh.unbound_axes(call)
+    current, unbound = call.replicas.mesh, call.replicas.unbound
     layout.check_replicas(state, current, unbound)
-    found = {paths[x.leaf]: x for x in parameters.find(call, frozen)}
+    trained = parameters.find(call, frozen)
+    found = {paths[x.leaf]: x for x in trained}
     _check_sums(found, totals, leaves, stacked=bool(unbound))
 
     # A gradient that may yet be dropped or weighed otherwise is not added in the loop.
     waits = window.should_skip or local_step is not None or weight is not None
     dense = {p: x for p, x in totals.items() if not (waits or _sums.is_total(x))}
-    added = gradient.add_to(
-        settings, args, request.kwargs, list(map(dense.get, paths)), frozen
-    )
+    added = gradient.add_to(call, trained, list(map(dense.get, paths)))
     window.check_loss(added.loss.reduction)
     if added.loss.reduction is ReduceOp.MEAN:
         accumulator.warn_of_overflow(opened.grad_sum)
@@ -120,6 +119,7 @@ def _like_sums(settings: Settings, model: PyTree, totals: Sequence[Total]) -> Se
     structure = jax.tree.structure(model)
     return dataclasses.replace(
         settings,
+        in_window=True,
         dtype=structure.unflatten(getattr(x, "dtype", None) for x in totals),
         keep_max=structure.unflatten(isinstance(x, Largest) for x in totals),
     )
@@ -155,7 +155,7 @@ def _join(
             None if _sums.is_total(total) or path not in found else found[path].place
         )
         if place and place.spans(unbound):
-            total = placement.gather(total, place, unbound)
+            total = placement.sum_replicas(total, place, unbound)
         elif unbound:
             total = _sums.over_leading_axis(total)
         total = _sums.over_replicas(total, tuple(filter(mapped.is_bound, axes)))

@@ -126,7 +126,8 @@ def test_replicated_parameters_under_checked_shard_map_reduce_once():
     )
     assert_close(mapped(params, batch)[1], support.plain_grad(params, batch))
     found = hlo.collectives(mapped.lower(params, batch).compile())
-    assert [(c.kind, c.in_loop) for c in found] == [("all-reduce", False)]
+    assert {(c.kind, c.in_loop) for c in found} == {("all-reduce", False)}
+    assert len([c for c in found if c.nbytes > 4]) == 1  # The other is the weight's.
 
 
 def test_summed_gradients_cannot_take_per_replica_weights():

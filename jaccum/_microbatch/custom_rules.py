@@ -1,0 +1,173 @@
+"""What a model's custom backward rules need, for microbatches to add up to the batch.
+
+A rule that is not linear, such as a clip, has to get the cotangent that the whole batch
+would give it. A rule that injects a mean's gradient would then count once for each
+microbatch, so its result has to be weighed instead. One that injects a gradient for
+each row adds up by itself.
+"""
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from jaccum._base import warn
+from jaccum._microbatch.backward import Backward
+from jaccum._microbatch.model import Model, Variant
+from jaccum._microbatch.plan import Shape
+from jaccum._programs import custom, jaxprs, linearity
+from jaccum._programs.flow import Labels
+
+
+class Kind(enum.Enum):
+    """What a rule does beyond being linear, as a warning says it."""
+
+    NONLINEAR = "is not linear in its cotangent"
+    INJECTS_MEAN = "injects a gradient of its own"
+    INJECTS_ROWS = "injects a gradient for each row"
+    UNCLEAR = "injects a gradient that may be a sum or a mean over rows"
+    UNKNOWN = "has an operation that jaccum cannot read"
+    UNTRACEABLE = "cannot be traced by itself"
+
+
+class Rule(NamedTuple):
+    name: str
+    kinds: frozenset[Kind]
+
+
+class Needs(NamedTuple):
+    """What the rules, taken together, need of the loop.
+
+    Attributes:
+        is_linear: Whether they are all proved to be.
+        row_weights: Whether a microbatch's gradient has to be weighed by its rows.
+        injects: Whether a microbatch may have a gradient though it weighs 0.
+    """
+
+    is_linear: bool = True
+    row_weights: bool = False
+    injects: bool = False
+
+
+def may_matter(model: Model, passes: Mapping[Shape, Backward]) -> bool:
+    """Whether the model has a rule, and its backward pass is not plainly linear."""
+    if not any(jaxprs.has_rule(e) for x in model.programs for e in jaxprs.walk(x)):
+        return False
+    return not (passes and all(x.labels <= linearity.LINEAR for x in passes.values()))
+
+
+def read(
+    model: Model, summed: Collection[int] | None, twice: Callable[[], Variant]
+) -> list[Rule]:
+    """Traces each rule that lies between the loss and the shared inputs in `summed`.
+
+    With `None`, it is each rule between any output and any input. `twice` traces the
+    model for twice the rows, which shows whether an injected gradient has them.
+    """
+    rules = []
+    others: list[tuple[custom.Use, dict[int, Labels] | None]] | None = None
+    # A rule is Python, and may do for a remainder what it does not for the others.
+    for variant in model.variants.values():
+        found = _cotangents(variant, summed)
+        for i, (use, labels) in enumerate(found):
+            kinds = {Kind.UNTRACEABLE} if labels is None else set()
+            for operand, own in (labels or {}).items():
+                kinds |= _kinds(own)
+                if not linearity.offsets(own):
+                    continue
+                if variant is not model.full:  # Its kind is known from the full one.
+                    known = any(x.name == use.describe() and x.kinds for x in rules)
+                    kinds |= set() if known else {Kind.UNCLEAR}
+                    continue
+                others = _traced_twice(twice, summed) if others is None else others
+                other, theirs = others[i] if len(others) == len(found) else (use, None)
+                if theirs is None or operand not in theirs:
+                    kinds.add(Kind.UNCLEAR)
+                else:
+                    has_rows = use.extent(operand) != other.extent(operand)
+                    kinds |= _injection(has_rows, own, theirs[operand])
+            rules.append(Rule(use.describe(), frozenset(kinds)))
+    return [x for x in rules if x.kinds]
+
+
+def _cotangents(
+    variant: Variant, summed: Collection[int] | None
+) -> list[tuple[custom.Use, dict[int, Labels] | None]]:
+    program = variant.traced.program
+    inputs, outputs = range(len(program.inputs)), range(len(program.outputs))
+    if summed is not None:
+        inputs = {i for i, at in enumerate(variant.positions) if at in summed}
+        outputs = {i for pair in variant.term_positions() for i in pair}
+    found = []
+    for use in custom.uses(program, inputs, outputs):
+        try:
+            found.append((use, custom.cotangents(use)))
+        except Exception:  # It closes over the model's values, or has no derivative.
+            found.append((use, None))
+    return found
+
+
+def _traced_twice(
+    twice: Callable[[], Variant], summed: Collection[int] | None
+) -> list[tuple[custom.Use, dict[int, Labels] | None]]:
+    try:
+        return _cotangents(twice(), summed)
+    except Exception:  # The model takes one number of rows alone.
+        return []
+
+
+def _kinds(labels: Labels) -> set[Kind]:
+    names = {linearity.NONLINEAR: Kind.NONLINEAR, linearity.UNKNOWN: Kind.UNKNOWN}
+    return {kind for label, kind in names.items() if label in labels}
+
+
+def _injection(has_rows: bool, own: Labels, twice: Labels) -> set[Kind]:
+    """Tells a mean from a sum, by what changes with twice the rows."""
+    a, b = linearity.offsets(own), linearity.offsets(twice)
+    counts_rows = {x.number for x in a} != {x.number for x in b}
+    if counts_rows:  # As a mean does, which the operand's rows would not suggest.
+        return {Kind.INJECTS_MEAN, *([Kind.UNCLEAR] if has_rows else [])}
+    if has_rows:
+        return {Kind.INJECTS_ROWS}
+    sums_rows = {x.shape for x in a} != {x.shape for x in b}
+    return {Kind.INJECTS_ROWS, Kind.UNCLEAR} if sums_rows else {Kind.INJECTS_MEAN}
+
+
+def needs(
+    rules: Sequence[Rule], passes: Mapping[Shape, Backward], obstacle: str | None = None
+) -> Needs:
+    """Weighs the rules against each other, and warns where they cannot all be served.
+
+    `obstacle` is what else keeps an injected gradient from being weighed.
+    """
+    whole = frozenset().union(*(x.labels for x in passes.values() if rules))
+    # The backward pass as a whole has to speak for a rule that cannot be read alone.
+    instead = _kinds(whole) | ({Kind.UNCLEAR} if linearity.offsets(whole) else set())
+    by_kind: dict[Kind, str] = {}
+    for name, kinds in rules:
+        for kind in instead if Kind.UNTRACEABLE in kinds else kinds:
+            by_kind.setdefault(kind, name)
+
+    def first(*kinds: Kind) -> str | None:
+        return next((f"{by_kind[k]} {k.value}" for k in kinds if k in by_kind), None)
+
+    weighed, shared = (
+        first(Kind.INJECTS_MEAN, Kind.UNKNOWN),
+        first(Kind.NONLINEAR, Kind.INJECTS_ROWS),
+    )
+    problem = first(Kind.UNCLEAR)
+    if weighed and shared:
+        problem = f"{weighed}, while that of {shared}"
+    elif obstacle and Kind.INJECTS_MEAN in by_kind:
+        problem = f"{weighed}, beside {obstacle}"
+    if problem:
+        warn.warn(
+            f"The backward rule of {problem}. The microbatches' gradients may then not "
+            "add up to the whole batch's. Measure that with `jaccum.check`. Return an "
+            "auxiliary loss as a term of a `Loss`, and clip in the optimizer."
+        )
+    doubtful = bool(first(Kind.UNKNOWN, Kind.UNCLEAR)) and not shared
+    return Needs(
+        is_linear=not by_kind,
+        row_weights=Kind.INJECTS_MEAN in by_kind or doubtful,
+        injects=bool(first(Kind.INJECTS_MEAN, Kind.INJECTS_ROWS, Kind.UNCLEAR)),
+    )
