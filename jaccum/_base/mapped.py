@@ -1,6 +1,6 @@
 """Mapped axes, and the types that `shard_map`'s checks give to values."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.core import ShapedArray, Tracer
 from jax.typing import ArrayLike
 
-from jaccum._base.types import ArrayTree, Axes, Axis, AxisName, DType, Shaped
+from jaccum._base.types import ArrayTree, Axes, Axis, AxisName, DType, Shaped, Tree
 
 
 def as_axes(axis_name: AxisName) -> Axes:
@@ -74,7 +74,33 @@ def vary(tree: ArrayTree, axes: Iterable[Axis]) -> ArrayTree:
 
 
 def psum(tree: ArrayTree, axes: Axes) -> ArrayTree:
-    return lax.psum(vary(tree, checked(axes)), axes) if axes else tree
+    if not axes:
+        return tree
+    return add_up(lambda x: lax.psum(x, axes), vary(tree, checked(axes)))
+
+
+def add_up(collective: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """Runs a collective that adds.
+
+    XLA's CPU back end adds bfloat16 in float32 anyway, but aborts if it has to convert
+    in a `shard_map` over some axes of a mesh. `test_a_bfloat16_sum_crosses_beside_a_
+    model_axis` notices.
+    """
+
+    def is_narrow(x: object) -> bool:
+        return getattr(x, "dtype", None) == jnp.bfloat16
+
+    def widened(tree: Tree) -> Tree:
+        wide = jax.tree.map(lambda x: x.astype("float32") if is_narrow(x) else x, tree)
+        return jax.tree.map(
+            lambda x, y: y.astype(x.dtype) if is_narrow(x) else y,
+            tree,
+            collective(wide),
+        )
+
+    if not any(map(is_narrow, jax.tree.leaves(tree))):
+        return collective(tree)
+    return lax.platform_dependent(tree, cpu=widened, default=collective)
 
 
 def psum_scalars(scalars: list[ArrayLike], dtype: DType, axes: Axes) -> list[Array]:

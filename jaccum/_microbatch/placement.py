@@ -1,6 +1,7 @@
 """Where a gradient goes: its sharding and memory, and the collective that it takes."""
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -118,7 +119,8 @@ def reduce_scatter(x: Array, spec: PartitionSpec, axes: Axes) -> Array:
     left = axes
     for dimension, names in enumerate(arrays.partitions(spec)):
         if over := _partition_around(names, axes)[1]:
-            x = lax.psum_scatter(x, over, scatter_dimension=dimension, tiled=True)
+            options = {"axis_name": over, "scatter_dimension": dimension, "tiled": True}
+            x = mapped.add_up(functools.partial(lax.psum_scatter, **options), x)
             left = tuple(a for a in left if a not in over)
     return mapped.psum(x, left)
 

@@ -69,7 +69,7 @@ class Plan:
         return self
 
     def segments(self) -> list[Segment]:
-        full, *rest = self.shapes
+        full, *rest = (x for x in self.shapes if not x.cut)
         return [Segment(full, self.length // self.size), *(Segment(x, 1) for x in rest)]
 
     def cut(self, field: str, values: list[Array], shape: Shape) -> list[Array]:
