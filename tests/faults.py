@@ -54,6 +54,9 @@ def watch_all():
         "train_step", jaccum.train_step, options | keywords_of(jaccum.train_step)
     )
     jaccum.nnx.value_and_grad = watch("nnx.value_and_grad", jaccum.nnx.value_and_grad)
+    step = type(jaccum.nnx.train_step(abs))
+    step.__call__ = watch("nnx.step", step.__call__)
+    jaccum.nnx.train_step = watch("nnx.train_step", jaccum.nnx.train_step)
     for name in set(jaccum.__all__) - {"train_step"}:
         if inspect.isfunction(fun := getattr(jaccum, name)):
             setattr(jaccum, name, watch(name, fun))
@@ -117,5 +120,5 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_runtest_setup(item):
-    if item.name == "test_a_loss_needs_one_weight":
+    if isinstance(item, pytest.Function) and ".filename" in inspect.getsource(item.obj):
         pytest.skip("It checks a warning's line, which `watch` moves.")

@@ -6,11 +6,13 @@ import bert
 import encoder
 import finetune
 import gpt2
+import nnx_decoder
 import numpy as np
 import pairs
 import pytest
 import quickstart
 import safetensors.numpy
+from flax import nnx
 
 from tests import support
 
@@ -99,3 +101,15 @@ def test_the_default_pairs_match_descriptions_with_names():
     found = pairs.from_standard_library()
     query = next(query for query, name in found if name == "bisect.insort_left")
     assert query.startswith("Insert item x in list a")
+
+
+def test_the_nnx_decoder_learns_and_resumes_in_mid_window(tmp_path, capsys):
+    whole = nnx_decoder.train(tmp_path / "whole", 123)
+    log = capsys.readouterr().out
+    stopped = nnx_decoder.train(tmp_path / "parts", 42)
+    assert stopped["optimizer"].opt_state.accumulator.count == 2
+    resumed = nnx_decoder.train(tmp_path / "parts", 123)
+
+    assert capsys.readouterr().out == log
+    assert float(log.split()[-1]) > 0.5  # The accuracy. Chance is 1 in 32.
+    support.assert_same(*(nnx.state(x, nnx.Not(nnx.RngKey)) for x in (resumed, whole)))

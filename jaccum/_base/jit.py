@@ -188,15 +188,20 @@ class Jitted(Generic[_Result]):
 
     def _choose(self, given: _Arguments) -> tuple[jax.stages.Wrapped, _Arguments]:
         leaves, structure = jax.tree.flatten(given)
-        # Outside a trace a leaf's type decides, which spares a look at every leaf.
+        # Outside a trace, one leaf speaks for all of its type, but for NumPy's arrays.
         samples = list(dict(zip(map(type, leaves), leaves, strict=True)).values())
         if is_tracing(samples):
             constants = {i: x for i, x in enumerate(leaves) if not self._is_traced(x)}
         else:
-            kinds = {type(x) for x in samples if not self._is_traced(x)}
-            if not kinds:
+            kinds = {
+                type(x)
+                for x in samples
+                if isinstance(x, np.ndarray) or not self._is_traced(x)
+            }
+            doubtful = [(i, x) for i, x in enumerate(leaves) if type(x) in kinds]
+            constants = {i: x for i, x in doubtful if not self._is_traced(x)}
+            if not constants:
                 return self._cached, given
-            constants = {i: x for i, x in enumerate(leaves) if type(x) in kinds}
             if not any(map(_may_change, constants.values())):
                 for i, x in constants.items():
                     leaves[i] = _Constant(x)

@@ -94,7 +94,7 @@ def settings_for(
 
 
 def update(
-    tx: optax.GradientTransformation, state: PyTree, request: Request[object]
+    tx: optax.GradientTransformation, state: PyTree, request: Request[Params]
 ) -> compiled.Result:
     """What one call computes."""
     if isinstance(tx, Accumulating):
