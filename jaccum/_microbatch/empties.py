@@ -94,10 +94,15 @@ class StandIns(Guard):
     """
 
     empty: Array
+    other: Array
+
+    @classmethod
+    def of(cls, empty: Array) -> "StandIns":
+        # Found inside the loop, it makes an H100's scheduler hold the logits longer.
+        return cls(empty, jnp.argmin(empty).astype(jnp.int32))
 
     def source(self, number: Array) -> Array:
-        other = jnp.argmin(self.empty).astype(jnp.int32)
-        return jnp.where(self.empty[number], other, number)
+        return jnp.where(self.empty[number], self.other, number)
 
     def mute(self, tree: _T, number: Array) -> _T:
         return rules.fill(tree, self.empty[number], 0)

@@ -163,7 +163,7 @@ def _guard(problem: Problem, needs: Needs, empty: Array | None) -> empties.Guard
     if needs.injects:  # The whole batch has that gradient from its masked rows too.
         return empties.Guard()
     if empty is not None and needs.is_linear and _takes_stand_ins(problem):
-        return empties.StandIns(empty)
+        return empties.StandIns.of(empty)
     return empties.Masked(coupled)
 
 
