@@ -1,4 +1,4 @@
-"""`ConditionalAccumulator`: a lock and a queue round the pure state."""
+"""`ConditionalAccumulator`: a lock and a queue around the pure state."""
 
 import collections
 import contextlib
@@ -16,12 +16,12 @@ from jax.typing import ArrayLike
 from jaccum._base import checks, shield
 from jaccum._base.arrays import promote
 from jaccum._base.public import Public
-from jaccum._base.types import ArrayTree, Leaf, Prefix, Total
+from jaccum._base.types import PyTree
 from jaccum._core import accumulator
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import AccumulatorState, Offer
 from jaccum._core.rules import ReduceOp
-from jaccum._rows.buffer import is_buffer
+from jaccum._rows.buffer import RowBuffer, is_buffer
 
 # The state is private, so each gradient can be added in place.
 _add_in_place = jax.jit(accumulator.add, donate_argnums=0)
@@ -37,7 +37,7 @@ class _Taker:
     timeout: float | None
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
     # Once served: its result, and the window behind it, in case it cannot be delivered.
-    grads: ArrayTree = None
+    grads: PyTree = None
     window: AccumulatorState | None = None
 
 
@@ -80,11 +80,11 @@ class ConditionalAccumulator:
 
     def __init__(
         self,
-        params: ArrayTree,
+        params: object,
         *,
-        dtype: Prefix = None,
+        dtype: object = None,
         reduction: ReduceOp | str = "mean",
-        max_rows: Prefix = None,
+        max_rows: object = None,
         per_row: bool = False,
         name: str = "accumulator",
     ) -> None:
@@ -137,7 +137,7 @@ class ConditionalAccumulator:
     @shield.shielded
     def apply_grad(
         self,
-        grads: ArrayTree,
+        grads: object,
         local_step: ArrayLike | None = None,
         *,
         weight: ArrayLike | None = None,
@@ -176,7 +176,7 @@ class ConditionalAccumulator:
                 self._serve()
         return True
 
-    def take_grad(self, num_required: int, timeout: float | None = None) -> ArrayTree:
+    def take_grad(self, num_required: int, timeout: float | None = None) -> PyTree:
         """Waits for enough gradients, takes them all, and advances the global step.
 
         Takers are served first come, first served. A timeout or an interrupt leaves
@@ -248,10 +248,11 @@ class ConditionalAccumulator:
         same = x.sharding.device_set == self._home.device_set
         return x.sharding if same else self._home
 
-    def _fetch(self, total: Total, value: Leaf) -> Leaf:
+    def _fetch(self, total: jax.ShapeDtypeStruct | RowBuffer, value: object) -> object:
         """Moves what is on another device to the sum's."""
-        dense = isinstance(total, jax.ShapeDtypeStruct) and isinstance(value, jax.Array)
-        target = total.sharding if dense else self._home
+        target = self._home
+        if isinstance(total, jax.ShapeDtypeStruct) and isinstance(value, jax.Array):
+            target = total.sharding
         return jax.tree.map(
             lambda x: (
                 x
@@ -269,7 +270,7 @@ class ConditionalAccumulator:
             self._serve()
 
     @shield.shielded
-    def _collect(self, taker: _Taker) -> ArrayTree:
+    def _collect(self, taker: _Taker) -> PyTree:
         with self._lock:
             if taker.window is not None:
                 return taker.grads
@@ -321,7 +322,7 @@ class ConditionalAccumulator:
             self._takers.popleft().done.set()
 
 
-def _home(params: ArrayTree, state: AccumulatorState) -> jax.sharding.Sharding:
+def _home(params: object, state: AccumulatorState) -> jax.sharding.Sharding:
     """The parameters' devices, each with a whole copy."""
     given = [getattr(x, "sharding", None) for x in jax.tree.leaves(params)]
     shardings = [s for s in given if s is not None] or [state.count.sharding]

@@ -1,35 +1,39 @@
 """The types of arrays: dtypes, memory spaces, and shardings on an Explicit mesh."""
 
+import enum
+from collections.abc import Hashable
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaccum._base import mapped
-from jaccum._base.types import ArrayTree, Axes, Axis, DType, MemorySpace, Shaped
+from jaccum._base.types import Axes, Shaped, Tree
 from jaccum._base.versions import partitions
 
 
-def promote(*dtypes: DType) -> np.dtype:
+def promote(*dtypes: DTypeLike) -> np.dtype:
     """The dtype that holds all of `dtypes`, whatever promotion rule is in force."""
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*dtypes)
 
 
-def at_least_float32(dtype: DType) -> np.dtype:
+def at_least_float32(dtype: DTypeLike) -> np.dtype:
     if jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32:
         return jax.dtypes.canonicalize_dtype(dtype)
     return np.dtype(np.float32)
 
 
-def sum_dtype(own: DType, chosen: DType) -> np.dtype:
+def sum_dtype(own: DTypeLike, chosen: DTypeLike | None) -> np.dtype:
     """The dtype in which to sum values of the dtype `own`. Complex stays complex."""
     if chosen is None:
         return at_least_float32(own)
     is_complex = jnp.issubdtype(own, jnp.complexfloating)
-    return promote(chosen, jnp.complex64) if is_complex else chosen
+    return promote(chosen, jnp.complex64) if is_complex else np.dtype(chosen)
 
 
 def along_rows(x: ArrayLike, rows: Array) -> Array:
@@ -56,7 +60,7 @@ def sharded_over(x: Shaped) -> list[Axes]:
     ]
 
 
-def unreduced(x: Shaped) -> frozenset[Axis]:
+def unreduced(x: Shaped) -> frozenset[Hashable]:
     """The mesh axes over which `x` is a sum that is yet to be taken."""
     return mapped.type_of(x).sharding.spec.unreduced
 
@@ -73,11 +77,12 @@ def reduced_like(scalar: Array, x: Shaped) -> Array:
 def full_like(
     like: Shaped,
     value: ArrayLike,
-    dtype: DType = None,
+    dtype: DTypeLike | None = None,
     shape: tuple[int, ...] | None = None,
 ) -> Array:
     """A constant in device memory that is sharded, and varies, as `like` does."""
-    shape, dtype = tuple(like.shape if shape is None else shape), dtype or like.dtype
+    shape = tuple(like.shape if shape is None else shape)
+    dtype = cast(DTypeLike, dtype or like.dtype)
     sharding = explicit_sharding(like)
     if unreduced(like):
         return jnp.zeros(shape, dtype, out_sharding=sharding)
@@ -91,11 +96,11 @@ def is_on_device(x: Shaped) -> bool:
     return mapped.type_of(x).memory_space == jax.memory.Space.Device
 
 
-def to_memory(x: Array, space: MemorySpace) -> Array:
+def to_memory(x: Array, space: enum.Enum) -> Array:
     return x if mapped.type_of(x).memory_space == space else jax.device_put(x, space)
 
 
-def on_device(tree: ArrayTree) -> ArrayTree:
+def on_device(tree: Tree) -> Tree:
     """Brings the arrays that live in host memory to where they can be computed on."""
 
     def fetch(x: Array) -> Array:
@@ -104,7 +109,7 @@ def on_device(tree: ArrayTree) -> ArrayTree:
     return jax.tree.map(fetch, tree)
 
 
-def store_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
+def store_like(tree: Tree, like: object) -> Tree:
     """Undoes `on_device`: gives each leaf the memory space of its counterpart."""
     return jax.tree.map(
         lambda x, model: to_memory(x, mapped.type_of(model).memory_space), tree, like
@@ -142,18 +147,18 @@ def regroup(x: Array, axis: int, count: int, sizes: tuple[int, ...]) -> Array:
     return lax.reshape(x, shape, out_sharding=sharding)
 
 
-def cast_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
+def cast_like(tree: Tree, like: object) -> Tree:
     """Gives leaves the dtypes and shardings of `like`, and varies them as it does."""
 
-    def cast(x: Array, model: Shaped) -> Array:
+    def convert(x: Array, model: Shaped) -> Array:
         dtype = mapped.type_of(model).dtype
         x = x if jnp.issubdtype(dtype, jax.dtypes.extended) else jnp.astype(x, dtype)
         return mapped.vary(shard_like(x, model), mapped.varying(model))
 
-    return jax.tree.map(cast, tree, like)
+    return jax.tree.map(convert, tree, like)
 
 
-def vary_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
+def vary_like(tree: Tree, like: object) -> Tree:
     """Varies each leaf over the axes of its counterpart, as branches and loops need."""
     return jax.tree.map(
         lambda x, model: mapped.vary(x, mapped.varying(model)), tree, like

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable
-from typing import TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaccum._base.types import DType, IsLeaf, Leaf, Mask, Prefix, PyTree
+from jaccum._base.types import IsLeaf, Tree
 
 _T = TypeVar("_T")
 _INT32 = np.iinfo(np.int32)
@@ -22,7 +22,7 @@ def leaf_name(root: str, path: jax.tree_util.KeyPath) -> str:
     return root + jax.tree_util.keystr(path)
 
 
-def leaf_names(root: str, tree: PyTree, is_leaf: IsLeaf | None = None) -> list[str]:
+def leaf_names(root: str, tree: object, is_leaf: IsLeaf | None = None) -> list[str]:
     """Spells every leaf of `tree`, in order."""
     return [leaf_name(root, p) for p, _ in jax.tree.leaves_with_path(tree, is_leaf)]
 
@@ -37,33 +37,33 @@ def is_array(x: object) -> TypeGuard[Array]:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
-def is_numeric(x: Leaf) -> bool:
+def is_numeric(x: object) -> TypeGuard[Array | float]:
     """Whether `x` is a Python number, or an array of numbers or booleans."""
     if is_array(x):
         return jnp.issubdtype(x.dtype, jnp.number) or x.dtype == np.bool_
     return isinstance(x, int | float | complex)
 
 
-def is_inexact_array(x: Leaf) -> bool:
+def is_inexact_array(x: object) -> TypeGuard[Array]:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def on_host(x: Leaf) -> bool:
+def on_host(x: object) -> bool:
     """Whether `x` can be read without waiting for a device."""
     return not isinstance(x, jax.Array)
 
 
-def is_host_zero(x: Leaf) -> bool:
+def is_host_zero(x: object) -> bool:
     return x is not None and on_host(x) and bool(x == 0)
 
 
-def describe(x: Leaf) -> str:
+def describe(x: object) -> str:
     if is_array(x):
         return f"an array of dtype {x.dtype} and shape {x.shape}"
     return f"of type {type(x).__name__}"
 
 
-def scalar(name: str, x: Leaf, expected: str, *kinds: DType) -> None:
+def scalar(name: str, x: object, expected: str, *kinds: type) -> Array | float:
     """Refuses anything but a scalar whose dtype is one of `kinds`."""
     if not is_numeric(x) or not any(
         jnp.issubdtype(x.dtype if is_array(x) else type(x), kind) for kind in kinds
@@ -74,11 +74,12 @@ def scalar(name: str, x: Leaf, expected: str, *kinds: DType) -> None:
             f"`{name}` has shape {np.shape(x)}, but must be a scalar. Reduce it, and "
             f"pass {expected}."
         )
+    return x
 
 
-def step(name: str, x: Leaf) -> ArrayLike:
+def step(name: str, x: object) -> ArrayLike:
     """Checks a global or local step."""
-    scalar(name, x, "an integer step", jnp.integer)
+    x = scalar(name, x, "an integer step", jnp.integer)
     if not on_host(x):
         return x
     if not _INT32.min <= x <= _INT32.max:
@@ -86,9 +87,9 @@ def step(name: str, x: Leaf) -> ArrayLike:
     return np.int32(x)
 
 
-def count(name: str, x: Leaf) -> ArrayLike:
+def count(name: str, x: object) -> ArrayLike:
     """Checks a number of gradients. It may be a float, as schedules return them."""
-    scalar(name, x, "a number of gradients", jnp.integer, jnp.floating)
+    x = scalar(name, x, "a number of gradients", jnp.integer, jnp.floating)
     if not on_host(x):
         return x
     if not (1 <= x <= _INT32.max and x == int(x)):
@@ -99,7 +100,7 @@ def count(name: str, x: Leaf) -> ArrayLike:
     return np.int32(x)
 
 
-def size(name: str, x: Leaf) -> int:
+def size(name: str, x: object) -> int:
     """Checks a number that sets a shape."""
     if isinstance(x, bool) or not isinstance(x, numbers.Integral):
         raise TypeError(f"`{name}` is {describe(x)}. It sets a shape: pass an int.")
@@ -108,15 +109,15 @@ def size(name: str, x: Leaf) -> int:
     return int(x)
 
 
-def flag(name: str, x: Leaf) -> ArrayLike:
-    scalar(name, x, "one boolean", jnp.bool_)
+def flag(name: str, x: object) -> ArrayLike:
+    x = scalar(name, x, "one boolean", jnp.bool_)
     return np.bool_(x) if on_host(x) else x
 
 
-def weight(x: Leaf, dtype: DTypeLike) -> ArrayLike:
+def weight(x: object, dtype: DTypeLike) -> ArrayLike:
     """Checks a gradient's weight, and gives a host number the dtype of the total."""
     expected = "the number of rows or tokens behind the gradient"
-    scalar("weight", x, expected, jnp.integer, jnp.floating, jnp.bool_)
+    x = scalar("weight", x, expected, jnp.integer, jnp.floating, jnp.bool_)
     if not on_host(x):
         return x
     if not 0 <= float(x) <= float(jnp.finfo(dtype).max):
@@ -127,7 +128,7 @@ def weight(x: Leaf, dtype: DTypeLike) -> ArrayLike:
     return np.array(x, dtype)
 
 
-def float_dtypes(name: str, dtypes: Prefix) -> Prefix:
+def float_dtypes(name: str, dtypes: Tree) -> Tree:
     """Checks a prefix tree of dtypes for gradients, in which `None` is the default."""
 
     def check(path: jax.tree_util.KeyPath, dtype: DTypeLike) -> np.dtype:
@@ -168,11 +169,11 @@ def depends(fun: Callable[[list[Array]], object], arrays: list[Array]) -> bool:
 
 def broadcast_prefix(
     name: str,
-    prefix: Prefix,
+    prefix: object,
     root: str,
-    tree: PyTree,
+    tree: object,
     is_leaf: IsLeaf | None = None,
-) -> list[Leaf]:
+) -> list[Any]:
     """Gives each leaf of `tree` its entry in `prefix`, where `None` is an entry."""
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda x: x is None)
     try:
@@ -189,10 +190,10 @@ def broadcast_prefix(
     ]
 
 
-def mask(name: str, given: Mask, params: PyTree) -> list[bool]:
+def mask(name: str, given: object, params: object) -> list[bool]:
     """Gives each leaf of `params` its flag, from a mask like `optax.masked`'s."""
 
-    def is_flag(x: Leaf) -> bool:
+    def is_flag(x: object) -> bool:
         return isinstance(x, bool | np.bool_)
 
     # An Equinox module of booleans is callable too, but it is a mask.

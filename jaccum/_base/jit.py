@@ -15,7 +15,7 @@ from jax.core import Tracer
 
 from jaccum._base import recompiles, warn
 from jaccum._base.checks import is_array, is_numeric
-from jaccum._base.types import IsLeaf, Leaf, Tree
+from jaccum._base.types import IsLeaf, Tree
 
 _Result = TypeVar("_Result")
 _Arguments: TypeAlias = tuple[tuple[object, ...], dict[str, object]]
@@ -26,7 +26,7 @@ _Arguments: TypeAlias = tuple[tuple[object, ...], dict[str, object]]
 class _Constant:
     """A leaf that is compiled in."""
 
-    value: Leaf
+    value: object
 
     def _key(self) -> Hashable:
         value = self.value
@@ -39,7 +39,7 @@ class _Constant:
         return isinstance(other, _Constant) and self._key() == other._key()
 
 
-def _may_change(x: Leaf) -> bool:
+def _may_change(x: object) -> bool:
     """Whether `x` has no hash of its contents. Functions are trusted, as by `jit`."""
     try:
         hash(x)
@@ -53,7 +53,7 @@ def _may_change(x: Leaf) -> bool:
     return type(x).__hash__ is object.__hash__ and not is_function
 
 
-def is_data(x: Leaf) -> bool:
+def is_data(x: object) -> bool:
     """Arrays, but for NumPy's ints and bools, which may set shapes like Python's."""
     if isinstance(x, jax.ShapeDtypeStruct | jax.Ref):
         return True
@@ -62,7 +62,7 @@ def is_data(x: Leaf) -> bool:
     return is_array(x) and not isinstance(x, np.integer | np.bool_)
 
 
-def is_array_or_float(x: Leaf) -> bool:
+def is_array_or_float(x: object) -> bool:
     """Traces Python floats too: they are data, where ints and bools may set shapes."""
     return is_data(x) or is_array(x) or isinstance(x, float)
 
@@ -108,7 +108,7 @@ def reveal(tree: Tree) -> Tree:
     )
 
 
-def is_tracing(leaves: list[Leaf]) -> bool:
+def is_tracing(leaves: list[object]) -> bool:
     """Whether the caller is being traced, even if none of its `leaves` is."""
     # Outside a trace this operation returns its operand, and runs nothing.
     probe = checkpoint_name(np.False_, "jaccum")

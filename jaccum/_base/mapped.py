@@ -6,9 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray, Tracer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaccum._base.types import ArrayTree, Axes, Axis, AxisName, DType, Shaped, Tree
+from jaccum._base.types import (
+    Axes,
+    AxisName,
+    PyTree,
+    Shaped,
+    Tree,
+)
 
 
 def as_axes(axis_name: AxisName) -> Axes:
@@ -46,7 +52,7 @@ def type_of(x: Shaped) -> ShapedArray:
     return x if isinstance(x, ShapedArray) else jax.typeof(x)
 
 
-def varying(tree: ArrayTree) -> frozenset[Axis]:
+def varying(tree: object) -> frozenset[Hashable]:
     """The axes over which some leaf is typed as differing between replicas."""
     return frozenset().union(
         *(
@@ -57,23 +63,23 @@ def varying(tree: ArrayTree) -> frozenset[Axis]:
     )
 
 
-def checked(axes: Axes) -> frozenset[Axis]:
+def checked(axes: Axes) -> frozenset[Hashable]:
     """Those of `axes` that belong to a `shard_map` with its checks on."""
     return varying([lax.axis_index(axis) for axis in axes if is_bound(axis)])
 
 
-def vary(tree: ArrayTree, axes: Iterable[Axis]) -> ArrayTree:
+def vary(tree: Tree, axes: Iterable[Hashable]) -> Tree:
     """Types every leaf as differing over the checked `axes`. It costs nothing."""
     axes = frozenset(axes)
 
-    def cast(x: Array) -> ArrayTree:
+    def cast(x: Array) -> PyTree:
         missing = tuple(sorted(axes - varying(x), key=str))
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
 
 
-def psum(tree: ArrayTree, axes: Axes) -> ArrayTree:
+def psum(tree: Tree, axes: Axes) -> Tree:
     if not axes:
         return tree
     return add_up(lambda x: lax.psum(x, axes), vary(tree, checked(axes)))
@@ -103,13 +109,13 @@ def add_up(collective: Callable[[Tree], Tree], tree: Tree) -> Tree:
     return lax.platform_dependent(tree, cpu=widened, default=collective)
 
 
-def psum_scalars(scalars: list[ArrayLike], dtype: DType, axes: Axes) -> list[Array]:
+def psum_scalars(scalars: list[ArrayLike], dtype: DTypeLike, axes: Axes) -> list[Array]:
     """Sums scalars over replicas as `dtype`, all in one collective."""
     arrays = [jnp.asarray(x).astype(dtype) for x in scalars]
     return list(psum(jnp.stack(arrays), axes)) if axes else arrays
 
 
-def concatenate(tree: ArrayTree, axes: Axes) -> ArrayTree:
+def concatenate(tree: Tree, axes: Axes) -> Tree:
     """Joins the replicas' leaves along axis 0. Every replica gets the result."""
     for axis in reversed(axes):
         checks = checked((axis,))

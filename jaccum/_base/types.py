@@ -1,9 +1,11 @@
-"""Names for the things that Python's types cannot spell."""
+"""Names for the types of pytrees, arrays and axes."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import numpy as np
+from jax.core import ShapedArray
 
 PyTree: TypeAlias = Any
 """Nested containers, with leaves of any kind."""
@@ -26,8 +28,8 @@ Mask: TypeAlias = Any
 Total: TypeAlias = Any
 """What a rule has combined so far: an array, or a tuple of arrays."""
 
-Shaped: TypeAlias = Any
-"""An array, or anything else that has an array's shape and dtype."""
+Shaped: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct | ShapedArray
+"""An array, or what describes one."""
 
 DType: TypeAlias = Any
 """A NumPy dtype, one of JAX's scalar types, or the dtype of a random key."""
@@ -39,7 +41,7 @@ Fun: TypeAlias = Callable[..., PyTree]
 """A user's function."""
 
 Axis: TypeAlias = Any
-Axes: TypeAlias = tuple[Axis, ...]
+Axes: TypeAlias = tuple[Hashable, ...]
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
-IsLeaf: TypeAlias = Callable[[Leaf], bool]
+IsLeaf: TypeAlias = Callable[[object], bool]
 Path: TypeAlias = jax.tree_util.KeyPath

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import (
@@ -22,22 +23,16 @@ from jaccum._base.arrays import (
 )
 from jaccum._base.public import Public
 from jaccum._base.types import (
-    ArrayTree,
     Axes,
-    Axis,
     AxisName,
-    DType,
-    Leaf,
-    Mask,
-    Prefix,
     PyTree,
     Shaped,
-    Total,
 )
 from jaccum._base.warn import warn
 from jaccum._core import align
 from jaccum._core import sums as _sums
 from jaccum._core.rules import Largest, ReduceOp
+from jaccum._core.sums import LeafSum
 from jaccum._rows import buffer, slices
 
 _logger = logging.getLogger("jaccum")
@@ -65,12 +60,12 @@ class AccumulatorState(_Fields, metaclass=Public):
 
 
 def init(
-    params: ArrayTree,
+    params: object,
     *,
-    dtype: Prefix = None,
+    dtype: object = None,
     step: ArrayLike = 0,
     axis_name: AxisName = None,
-    max_rows: Prefix = None,
+    max_rows: object = None,
 ) -> AccumulatorState:
     """Makes an empty accumulator for the gradients of `params`.
 
@@ -97,13 +92,13 @@ def init(
 
 
 def empty(
-    params: ArrayTree,
-    dtype: Prefix,
+    params: object,
+    dtype: object,
     step: ArrayLike,
     axes: Axes,
-    max_rows: Prefix,
-    frozen: Mask = None,
-    keep_max: Mask = None,
+    max_rows: object,
+    frozen: object = None,
+    keep_max: object = None,
 ) -> AccumulatorState:
     """`init`, in which a `frozen` leaf has no sum and a `keep_max` leaf a maximum."""
     step = jnp.array(checks.step("step", step)).astype(jnp.int32)
@@ -118,7 +113,7 @@ def empty(
     dtypes = list(map(_leaf_dtype, names, leaves, chosen))
     weight_dtype = jnp.finfo(promote(jnp.float32, *map(at_least_float32, dtypes))).dtype
 
-    def start(i: int) -> Total:
+    def start(i: int) -> LeafSum | None:
         if skipped[i]:
             return None
         if largest[i]:
@@ -142,7 +137,7 @@ def empty(
     return AccumulatorState(sums, count, step, weight)
 
 
-def _no_maximum(name: str, leaf: Shaped, dtype: DType, limit: int | None) -> Largest:
+def _no_maximum(name: str, leaf: Shaped, dtype: np.dtype, limit: int | None) -> Largest:
     if limit is not None or dtype.kind == "c":
         cause = "is complex" if limit is None else "has a `max_rows` too"
         raise ValueError(
@@ -150,11 +145,11 @@ def _no_maximum(name: str, leaf: Shaped, dtype: DType, limit: int | None) -> Lar
             "real gradients only: set this leaf's `keep_max` to False."
         )
     # Most 8-bit floats have no infinity.
-    dtype = dtype if dtype.itemsize > 1 else jnp.float32
+    dtype = dtype if dtype.itemsize > 1 else np.dtype(np.float32)
     return Largest(jnp.full_like(leaf, -jnp.inf, dtype))
 
 
-def _leaf_dtype(name: str, leaf: Leaf, dtype: DType) -> DType:
+def _leaf_dtype(name: str, leaf: object, dtype: DTypeLike | None) -> np.dtype:
     if isinstance(leaf, jax.ShapeDtypeStruct | Array):
         own = leaf.dtype
     elif checks.is_numeric(leaf):
@@ -168,16 +163,17 @@ def _leaf_dtype(name: str, leaf: Leaf, dtype: DType) -> DType:
     return sum_dtype(own, dtype)
 
 
-def _check_type(state: PyTree) -> None:
+def _check_type(state: object) -> AccumulatorState:
     if not isinstance(state, AccumulatorState):
         raise TypeError(
             f"`state` is {checks.describe(state)}. Pass the `AccumulatorState` from "
             "`jaccum.init` or `jaccum.apply`; `take` returns it third."
         )
+    return state
 
 
-def check_state(state: PyTree) -> None:
-    _check_type(state)
+def check_state(state: object) -> None:
+    state = _check_type(state)
     if state.count.ndim:
         raise ValueError(
             f"`state` has a leading replica axis: its count has shape "
@@ -201,7 +197,7 @@ def has_buffers(state: AccumulatorState) -> bool:
 class Offer(NamedTuple):
     """The checked arguments of one `apply`."""
 
-    grads: ArrayTree
+    grads: PyTree
     local_step: ArrayLike | None = None
     weight: ArrayLike | None = None
     where: ArrayLike | None = None
@@ -209,7 +205,7 @@ class Offer(NamedTuple):
 
 def offer(
     state: AccumulatorState,
-    grads: ArrayTree,
+    grads: object,
     local_step: ArrayLike | None,
     weight: ArrayLike | None,
     where: ArrayLike | None = None,
@@ -227,7 +223,7 @@ def offer(
     )
 
 
-def warn_of_overflow(sums: ArrayTree) -> None:
+def warn_of_overflow(sums: object) -> None:
     """Warns of a sum whose dtype has too small a range for weighted gradients."""
     for i, total in enumerate(jax.tree.leaves(sums, _sums.is_total)):
         narrow = total.dtype.itemsize < 4 and total.dtype != jnp.bfloat16
@@ -274,7 +270,7 @@ def add(state: AccumulatorState, offered: Offer) -> AccumulatorState:
     return store_like(new, state)
 
 
-def whole(count: ArrayLike) -> ArrayLike:
+def ceil_count(count: ArrayLike) -> ArrayLike:
     """Rounds a number of gradients up, unless only rounding put it over an integer."""
     if not jnp.issubdtype(slices.dtype_of(count), jnp.floating):
         return count
@@ -292,7 +288,7 @@ _add = jax.jit(add)
 
 def apply(
     state: AccumulatorState,
-    grads: ArrayTree,
+    grads: object,
     local_step: ArrayLike | None = None,
     *,
     weight: ArrayLike | None = None,
@@ -352,14 +348,14 @@ def _take(
     reduction: ReduceOp,
     axes: Axes,
     per_row: bool,
-) -> tuple[ArrayTree, Array, AccumulatorState]:
+) -> tuple[PyTree, Array, AccumulatorState]:
     stored, state = state, on_device(state)
     count, weight = mapped.psum_scalars(
         [state.count, state.weight], state.weight.dtype, axes
     )
-    ready = count >= jnp.astype(whole(num_required), count.dtype)
+    ready = count >= jnp.astype(ceil_count(num_required), count.dtype)
 
-    def taken() -> ArrayTree:
+    def taken() -> PyTree:
         total = _sums.over_replicas(state.sum, axes)
         return _sums.finish(total, weight, reduction, per_row)
 
@@ -377,7 +373,7 @@ def take(
     reduction: ReduceOp | str = "mean",
     axis_name: AxisName = None,
     per_row: bool = False,
-) -> tuple[ArrayTree, Array, AccumulatorState]:
+) -> tuple[PyTree, Array, AccumulatorState]:
     """Takes all that was accumulated, if there is enough, and starts the next step.
 
     This is compiled, and leaves `state` valid. Compiled code cannot block, so an
@@ -413,7 +409,7 @@ def take(
         return _take(state, num_required, ReduceOp(reduction), axes, per_row)
 
 
-def _refuse_shared_sum(sums: ArrayTree, axes: frozenset[Axis]) -> None:
+def _refuse_shared_sum(sums: object, axes: frozenset[Hashable]) -> None:
     for path, total in jax.tree.leaves_with_path(sums, _sums.is_total):
         if missing := sorted(axes - mapped.varying(total), key=str):
             raise ValueError(

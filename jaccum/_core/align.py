@@ -1,5 +1,6 @@
 """Matching a gradient to its sum, leaf by leaf, or saying why it does not match."""
 
+from collections.abc import Hashable
 from typing import NoReturn
 
 import jax
@@ -7,29 +8,30 @@ import jax.numpy as jnp
 
 from jaccum._base import checks, mapped
 from jaccum._base.checks import leaf_name, leaf_names
-from jaccum._base.types import ArrayTree, Axis, Leaf, Total
-from jaccum._core.sums import is_total
+from jaccum._base.types import PyTree
+from jaccum._core.sums import LeafSum, is_total
 from jaccum._rows import slices
 from jaccum._rows.buffer import is_buffer
 
 
-def _is_leaf(x: Leaf) -> bool:
+def _is_leaf(x: object) -> bool:
     return x is None or slices.is_sparse(x)
 
 
-def _is_nothing(x: Leaf) -> bool:
+def _is_nothing(x: object) -> bool:
     return x is None or (checks.is_array(x) and x.dtype == jax.dtypes.float0)
 
 
-def _is_like(grad: Leaf, total: Total) -> bool:
+def _is_like(grad: object, total: LeafSum) -> bool:
     """The usual case, which needs no closer look."""
-    dense = isinstance(grad, jax.Array) and isinstance(
-        total, jax.Array | jax.ShapeDtypeStruct
+    return (
+        isinstance(grad, jax.Array)
+        and isinstance(total, jax.Array | jax.ShapeDtypeStruct)
+        and (grad.shape, grad.dtype) == (total.shape, total.dtype)
     )
-    return dense and (grad.shape, grad.dtype) == (total.shape, total.dtype)
 
 
-def align(sums: ArrayTree, grads: ArrayTree, *, weightless: bool = False) -> ArrayTree:
+def align(sums: object, grads: object, *, weightless: bool = False) -> PyTree:
     """Checks `grads`, and gives one gradient or `None` for each leaf of `sums`.
 
     A `weightless` gradient is known to add nothing, so dense zeros may stand in for a
@@ -62,7 +64,7 @@ def align(sums: ArrayTree, grads: ArrayTree, *, weightless: bool = False) -> Arr
     return jax.tree.structure(sums, is_total).unflatten(aligned)
 
 
-def _refuse_structure(sums: ArrayTree, grads: ArrayTree) -> NoReturn:
+def _refuse_structure(sums: object, grads: object) -> NoReturn:
     expected = leaf_names("grads", sums, is_total)
     given = leaf_names("grads", grads, slices.is_sparse)
     offered = set(leaf_names("grads", grads, _is_leaf))
@@ -83,7 +85,7 @@ def _refuse_structure(sums: ArrayTree, grads: ArrayTree) -> NoReturn:
     ) from None
 
 
-def _check_leaf(name: str, grad: Leaf, total: Total) -> None:
+def _check_leaf(name: str, grad: object, total: LeafSum) -> None:
     if slices.is_slices(grad):
         slices.check_slices(name, grad)
     elif not slices.is_sparse(grad):
@@ -116,7 +118,7 @@ def _check_leaf(name: str, grad: Leaf, total: Total) -> None:
 
 
 def refuse_presummed(
-    grads: ArrayTree, axes: frozenset[Axis], sums: ArrayTree = None
+    grads: object, axes: frozenset[Hashable], sums: object = None
 ) -> None:
     """Refuses a gradient that `shard_map` types as the same on all replicas.
 

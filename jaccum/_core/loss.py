@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaccum._base import checks, mapped
 from jaccum._base.arrays import along_rows, at_least_float32
 from jaccum._base.public import Public
-from jaccum._base.types import AxisName, Leaf, PyTree
+from jaccum._base.types import AxisName
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
 
@@ -51,8 +51,8 @@ class Loss(metaclass=Public):
         (5.5, [2.0, 3.0])
     """
 
-    value: Leaf
-    weight: Leaf
+    value: Array
+    weight: Array
     reduction: ReduceOp
 
     # With `__jax_array__`, JAX's operators would take the value and drop the weight.
@@ -68,15 +68,17 @@ class Loss(metaclass=Public):
         """The losses that were added to make this one, or else itself alone."""
         return (self,)
 
-    def tree_flatten_with_keys(self) -> tuple[list[PyTree], ReduceOp | None]:
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[Sequence[tuple[Hashable, object]], ReduceOp | None]:
         fields = [(GetAttrKey(k), getattr(self, k)) for k in ("value", "weight")]
         return fields, self.reduction
 
     @classmethod
-    def tree_unflatten(cls, reduction: ReduceOp, leaves: Sequence[Leaf]) -> "Loss":
+    def tree_unflatten(cls, reduction: ReduceOp, leaves: Sequence[Any]) -> "Loss":
         return cls(leaves[0], leaves[1], reduction)
 
-    def _map(self, fun: Callable[[Leaf], Leaf]) -> "Loss":
+    def _map(self, fun: Callable[[Array], ArrayLike]) -> "Loss":
         return of_terms([Loss(fun(x.value), x.weight, x.reduction) for x in self.terms])
 
     def __mul__(self, factor: ArrayLike) -> "Loss":
@@ -187,7 +189,7 @@ def _no_single(name: str) -> property:
 class LossSum(Loss):
     """A `Loss` of several terms."""
 
-    weight = _no_single("weight")
+    weight = _no_single("weight")  # pyright: ignore[reportAssignmentType] - raises
     reduction = _no_single("reduction")  # pyright: ignore[reportAssignmentType] - raises
 
     def __init__(self, terms: Sequence[Loss]) -> None:
@@ -198,14 +200,16 @@ class LossSum(Loss):
         return vars(self)["terms"]
 
     @property
-    def value(self) -> Leaf:  # pyright: ignore[reportIncompatibleVariableOverride] - frozen
+    def value(self) -> Array:  # pyright: ignore[reportIncompatibleVariableOverride] - frozen
         return functools.reduce(operator.add, (term.value for term in self.terms))
 
-    def tree_flatten_with_keys(self) -> tuple[list[PyTree], None]:
+    def tree_flatten_with_keys(
+        self,
+    ) -> tuple[Sequence[tuple[Hashable, object]], None]:
         return [(GetAttrKey("terms"), self.terms)], None
 
     @classmethod
-    def tree_unflatten(cls, reduction: ReduceOp, leaves: Sequence[Leaf]) -> Loss:
+    def tree_unflatten(cls, reduction: ReduceOp, leaves: Sequence[Any]) -> Loss:
         return cls(leaves[0])
 
     def __repr__(self) -> str:
@@ -216,7 +220,7 @@ def of_terms(terms: Sequence[Loss]) -> Loss:
     return terms[0] if len(terms) == 1 else LossSum(terms)
 
 
-def _scalar(x: Leaf) -> Leaf:
+def _scalar(x: object) -> Array | float:
     if not checks.is_numeric(x) or np.ndim(x):
         raise TypeError(
             f"This combines a `Loss` with scalars only, and got one that is "
@@ -238,7 +242,7 @@ def is_weightless(weight: Array, reduction: str) -> Array:
     return (weight == 0) & ~(jnp.signbit(weight) & (reduction == "sum"))
 
 
-def is_loss(x: Leaf) -> bool:
+def is_loss(x: object) -> TypeGuard[Loss]:
     return isinstance(x, Loss)
 
 
@@ -331,7 +335,9 @@ def _part(value: Array, weight: Array, total: Array, mean: Array) -> Array:
 
 
 @_part.defjvp
-def _part_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
+def _part_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     by_value, by_weight = slopes(*primals)
     return _part(*primals), by_value * tangents[0] + by_weight * tangents[1]
 

@@ -1,21 +1,23 @@
 """The rules for gradients that are rows of a table."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaccum._base import arrays, mapped
-from jaccum._base.types import Axes, DType, Fun, Leaf, Total
+from jaccum._base.types import Axes, Tree
 from jaccum._core import rules
 from jaccum._rows import buffer, merging, slices
 from jaccum._rows.buffer import RowBuffer
-from jaccum._rows.slices import IndexedSlices
+from jaccum._rows.slices import IndexedSlices, Sparse
 
 
-def weigh(grad: Leaf, weight: Array | None) -> IndexedSlices:
+def weigh(grad: Sparse, weight: Array | None) -> IndexedSlices:
     """`weight * grad` as canonical rows. At weight 0 they stay, with zero values."""
     rows = slices.canonical(grad)
     if weight is None:
@@ -24,7 +26,7 @@ def weigh(grad: Leaf, weight: Array | None) -> IndexedSlices:
 
 
 @dataclasses.dataclass(frozen=True)
-class Buffered(rules.Rule):
+class Buffered(rules.Rule[IndexedSlices, RowBuffer]):
     """A sum in a fixed number of distinct rows, from one call to the next."""
 
     reduction: rules.ReduceOp = rules.ReduceOp.SUM
@@ -33,7 +35,7 @@ class Buffered(rules.Rule):
     def add(
         self,
         total: RowBuffer,
-        x: Leaf,
+        x: Sparse,
         weight: Array | None,
         index: Array | None = None,
     ) -> RowBuffer:
@@ -63,7 +65,7 @@ class Buffered(rules.Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class Listed(rules.Rule):
+class Listed(rules.Rule[IndexedSlices, IndexedSlices]):
     """All of a batch's `count` look-ups in a list, `stride` for each microbatch.
 
     They are merged once. Merging each microbatch's into a buffer would cost the square
@@ -72,7 +74,7 @@ class Listed(rules.Rule):
 
     count: int
     stride: int
-    dtype: DType
+    dtype: np.dtype
 
     def start(self, like: IndexedSlices) -> IndexedSlices:
         shape = like.dense_shape
@@ -102,10 +104,10 @@ class Table(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tabled(rules.Rule):
+class Tabled(rules.Rule[IndexedSlices, Table]):
     """A sum of a table's size, for a batch with more look-ups than it has rows."""
 
-    dtype: DType
+    dtype: np.dtype
 
     def start(self, like: IndexedSlices) -> Table:
         shape = like.dense_shape
@@ -131,18 +133,18 @@ class Tabled(rules.Rule):
         return IndexedSlices(values, indices.astype(jnp.int32), total.values.shape)
 
 
-def _map_floats(fun: Fun, total: Total) -> Total:
+def _map_floats(fun: Callable[[Array], Array], total: Tree) -> Tree:
     def visit(x: Array) -> Array:
         return fun(x).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
     return jax.tree.map(visit, total)
 
 
-def scale(total: Total, factor: Array) -> Total:
+def scale(total: Tree, factor: Array) -> Tree:
     """Multiplies a dense or sparse sum, and leaves its indices alone."""
     return _map_floats(lambda x: rules.weigh(x, factor), total)
 
 
-def divide(total: Total, weight: Array) -> Total:
+def divide(total: Tree, weight: Array) -> Tree:
     """Divides a dense or sparse sum, and leaves its indices alone."""
     return _map_floats(lambda x: rules.divide(x, weight), total)

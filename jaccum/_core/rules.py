@@ -6,16 +6,21 @@ new rule here, and no new branch in a front end. `row_rules` has those for spars
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaccum._base import arrays, mapped
 from jaccum._base.arrays import along_rows, at_least_float32, promote
 from jaccum._base.public import PublicEnum
-from jaccum._base.types import Axes, DType, Shaped, Total
+from jaccum._base.types import Axes, Shaped, Tree
+
+_Value = TypeVar("_Value")
+_Total = TypeVar("_Total")
 
 
 class ReduceOp(str, enum.Enum, metaclass=PublicEnum):  # noqa: UP042 - fixed bases.
@@ -48,7 +53,9 @@ def _product(x: Array, weight: Array) -> Array:
 
 
 @_product.defjvp
-def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Total:
+def _product_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     (x, weight), (dx, dweight) = primals, tangents
     # At weight 0 a finite `x` still is the derivative with respect to the weight.
     slope = jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
@@ -73,42 +80,44 @@ def divide(total: Array, weight: Array) -> Array:
     return (total.astype(wide) / divisor.astype(wide)).astype(total.dtype)
 
 
-def fill(tree: Total, when: Array, value: float) -> Total:
+def fill(tree: Tree, when: Array, value: float) -> Tree:
     """Overwrites by selecting, because multiplying by zero would keep a NaN."""
     return jax.tree.map(
         lambda x: jnp.where(along_rows(when, x), x.dtype.type(value), x), tree
     )
 
 
-class Rule:
+class Rule(Generic[_Value, _Total]):
     """How values combine: over microbatches first, and then over replicas."""
 
-    def start(self, like: Shaped) -> Total:
+    def start(self, like: _Value) -> _Total:
         """The total of no values, for values that are typed as `like`."""
         raise NotImplementedError
 
-    def add(self, total: Total, x: Total, weight: Array | None, index: Array) -> Total:
+    def add(
+        self, total: _Total, x: _Value, weight: Array | None, index: Array
+    ) -> _Total:
         """Adds value number `index`. A weight of `None` is 1, and costs nothing."""
         raise NotImplementedError
 
-    def join(self, total: Total, axes: Axes) -> Total:
+    def join(self, total: _Total, axes: Axes) -> _Total:
         """Combines the replicas' totals."""
         return total
 
-    def finish(self, total: Total, weight: Array) -> Total:
+    def finish(self, total: _Total, weight: Array) -> _Value:
         """Turns a total into the result, given the weight of all that is in it."""
-        return total
+        return cast(_Value, total)
 
-    def credit(self, cotangent: Array, total: Total, index: Array) -> Array:
+    def credit(self, cotangent: Array, total: _Total, index: Array) -> Array:
         """The part of a total's cotangent that goes to value number `index`."""
         return cotangent
 
 
 @dataclasses.dataclass(frozen=True)
-class Sum(Rule):
+class Sum(Rule[Array, Array]):
     """A weighted sum, in `dtype` or else in that of the values."""
 
-    dtype: DType = None
+    dtype: DTypeLike | None = None
 
     def start(self, like: Shaped) -> Array:
         return arrays.full_like(like, 0, self.dtype)
@@ -125,11 +134,11 @@ class Sum(Rule):
     def join(self, total: Array, axes: Axes) -> Array:
         return mapped.psum(total, axes)
 
-    def pool(self, totals: Total) -> Total:
+    def pool(self, totals: Tree) -> Tree:
         """Like `join`, for totals that are stacked along axis 0."""
         return jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), totals)
 
-    def clear(self, total: Total, when: Array) -> Total:
+    def clear(self, total: Tree, when: Array) -> Tree:
         return fill(total, when, 0)
 
 
@@ -140,7 +149,7 @@ class Mean(Sum):
         return divide(total, weight)
 
 
-def of_reduction(reduction: ReduceOp, dtype: DType = None) -> Sum:
+def of_reduction(reduction: ReduceOp, dtype: DTypeLike | None = None) -> Sum:
     return Mean(dtype) if reduction is ReduceOp.MEAN else Sum(dtype)
 
 
@@ -152,13 +161,13 @@ class Best(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Extreme(Rule):
+class Extreme(Rule[Array, Best]):
     """The element-wise maximum or minimum. A NaN wins, unless its weight is 0."""
 
     largest: bool
-    dtype: DType = None
+    dtype: DTypeLike | None = None
 
-    def _worst(self, dtype: DType) -> Total:
+    def _worst(self, dtype: DTypeLike) -> float:
         if dtype == jnp.bool_:
             return not self.largest
         if jnp.issubdtype(dtype, jnp.integer):
@@ -215,15 +224,15 @@ class Largest(NamedTuple):
         return self.largest.shape
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> np.dtype:
         return self.largest.dtype
 
 
 @dataclasses.dataclass(frozen=True)
-class KeepMax(Rule):
+class KeepMax(Rule[Array, Largest]):
     """The largest gradient of a positive weight, or zero if there was none."""
 
-    dtype: DType = None
+    dtype: DTypeLike | None = None
 
     def start(self, like: Shaped) -> Largest:
         return Largest(arrays.full_like(like, -jnp.inf, self.dtype))
@@ -240,15 +249,15 @@ class KeepMax(Rule):
     def finish(self, total: Largest, weight: Array) -> Array:
         return jnp.where(total.value == -jnp.inf, 0, total.value)
 
-    def pool(self, totals: Total) -> Total:
+    def pool(self, totals: Tree) -> Tree:
         return jax.tree.map(lambda x: x.max(0), totals)
 
-    def clear(self, total: Total, when: Array) -> Total:
+    def clear(self, total: Tree, when: Array) -> Tree:
         return fill(total, when, -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)
-class Stack(Rule):
+class Stack(Rule[Array, Array]):
     """One entry for each of `count` values. Replicas keep their own."""
 
     count: int

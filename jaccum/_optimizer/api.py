@@ -1,5 +1,7 @@
 """`accumulate`: many calls, one update."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaccum._base import checks, jit, mapped
-from jaccum._base.types import ArrayTree, AxisName, Mask, Prefix, PyTree
+from jaccum._base.types import AxisName, PyTree
 from jaccum._base.warn import warn
 from jaccum._core import accumulator
 from jaccum._core.loss import Loss
@@ -27,13 +29,13 @@ def accumulate(
     every: Every,
     *,
     reduction: ReduceOp | str = "mean",
-    dtype: Prefix = None,
+    dtype: object = None,
     axis_name: AxisName = None,
     should_skip: ShouldSkip | None = None,
-    max_rows: Prefix = None,
+    max_rows: object = None,
     per_row: bool = False,
-    frozen: Mask = None,
-    keep_max: Mask = None,
+    frozen: object = None,
+    keep_max: object = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs an optimizer once per window of gradients, as if on one big batch.
 
@@ -105,18 +107,18 @@ def accumulate(
     emit = jit.Jitted(window.emit, jit.is_array_or_float)
 
     def update(
-        updates: ArrayTree,
+        updates: object,
         state: PyTree,
-        params: PyTree = None,
+        params: object = None,
         *,
         weight: ArrayLike | None = None,
         value: Loss | ArrayLike | None = None,
         local_step: ArrayLike | None = None,
         flush: ArrayLike = False,
-        **extra_args: PyTree,
-    ) -> tuple[ArrayTree, WindowState]:
+        **extra_args: object,
+    ) -> tuple[PyTree, WindowState]:
         if "_loss" in extra_args:  # From `train_step`, through a wrapper.
-            window.check_loss(extra_args.pop("_loss").reduction)
+            window.check_loss(cast(Loss, extra_args.pop("_loss")).reduction)
         offered, frozen = window.offer(state, updates, params, local_step, weight)
         scalar = None if value is None else _scalar_value(value, weight is not None)
         given = state, offered, frozen, params, scalar, extra_args

@@ -4,32 +4,36 @@ Speed here is decided by XLA's buffer assignment. `tests/optimizer/test_compiled
 holds the CPU's temporaries, and `benchmarks/optimizer.py` its times.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaccum._base import mapped
 from jaccum._base.arrays import vary_like
-from jaccum._base.types import ArrayTree, Axis, DType, Shaped, Total
+from jaccum._base.types import Shaped, Tree
 from jaccum._core import sums as _sums
+from jaccum._core.sums import LeafSum
 from jaccum._programs import jaxprs
 from jaccum._rows.slices import is_slices
 
-Branch = Callable[[], ArrayTree]
-Change = Callable[[ArrayTree], ArrayTree]
+_Sums = TypeVar("_Sums")
+_Kept = TypeVar("_Kept")
+_Updates = TypeVar("_Updates")
 
 
 def replace(
     run: Array,
-    join: Change,
-    divide: Change,
-    close: Change,
-    sums: ArrayTree,
-    kept: ArrayTree,
-) -> tuple[ArrayTree, ArrayTree]:
+    join: Callable[[_Sums], object],
+    divide: Callable[[_Sums], _Sums],
+    close: Callable[[_Sums], _Kept],
+    sums: _Sums,
+    kept: _Kept,
+) -> tuple[_Sums, _Kept]:
     """If `run`, clears `sums` and replaces `kept`. Otherwise it touches neither.
 
     Args:
@@ -47,7 +51,7 @@ def replace(
     )
 
     @jax.jit  # Traced once, for both its types and its branch.
-    def closing() -> ArrayTree:
+    def closing() -> tuple[_Sums, _Kept]:
         new = close(lax.platform_dependent(join(sums), cpu=_same, default=divide))
         dense = [
             x for x in jax.tree.leaves(sums, _sums.is_total) if isinstance(x, Array)
@@ -63,24 +67,24 @@ def replace(
 
 def emit(
     run: Array,
-    add: Change,
-    divide: Change,
-    close: Callable[[ArrayTree], tuple[ArrayTree, ArrayTree]],
-    sums: ArrayTree,
-    kept: ArrayTree,
-    varying: frozenset[Axis],
-) -> tuple[ArrayTree, ArrayTree, ArrayTree]:
+    add: Callable[[_Sums], _Sums],
+    divide: Callable[[_Sums], _Sums],
+    close: Callable[[_Sums], tuple[_Updates, _Kept]],
+    sums: _Sums,
+    kept: _Kept,
+    varying: frozenset[Hashable],
+) -> tuple[_Updates, _Sums, _Kept]:
     """Adds a gradient, and returns the window's updates if `run`, and else zeros.
 
     A conditional that returns updates, sums and state needs a third set of
-    parameter-sized buffers, and fills them on idle calls too. So an update leaves in
-    the buffer of its sum, which is about to be cleared, and the idle branch is the
+    parameter-sized buffers, and fills them on idle calls too. So an update is returned
+    in the buffer of its sum, which is about to be cleared, and the idle branch is the
     identity. The selects that tell the two apart fuse into whatever reads them.
 
     An accelerator adds after the conditional, where one kernel adds, clears and applies
-    the updates: five passes over the parameters' size, for nine. Its closing branch
-    adds for itself. A CPU has no such kernel, and pays for every temporary in page
-    faults, so it adds and divides first, in place.
+    the updates: five passes over the parameters' size instead of nine. Its closing
+    branch adds the gradient too. A CPU has no such kernel, and pays for every temporary
+    in page faults, so it adds and divides first, in place.
 
     Args:
         run: Whether to call `close`.
@@ -96,52 +100,54 @@ def emit(
     """
     # Each is traced once, however many back ends' branches call it.
     add, close = jax.jit(add), jax.jit(close)
-    fill = jax.jit(lambda sums: divide(add(sums)))
-    sums = vary_like(sums, jax.eval_shape(fill, sums))
+    add_and_divide = jax.jit(lambda sums: divide(add(sums)))
+    sums = vary_like(sums, jax.eval_shape(add_and_divide, sums))
     program, (update_types, kept_types) = jax.make_jaxpr(close, return_shape=True)(sums)
-    early: dict[str, Change] = {"cpu": fill}
+    before_branch: dict[str, Callable[[_Sums], _Sums]] = {"cpu": add_and_divide}
     if jaxprs.shrinks(jaxprs.program(program)):
-        early["cuda"] = _in_place(run, fill)
-    sums = lax.platform_dependent(sums, default=_same, **early)
+        before_branch["cuda"] = _in_place(run, add_and_divide)
+    sums = lax.platform_dependent(sums, default=_same, **before_branch)
     types, structure = jax.tree.flatten_with_path(update_types, is_slices)
     totals = dict(jax.tree.leaves_with_path(sums, _sums.is_total))
-    shared = {
+    reused = {
         i: totals[path]
         for i, (path, update) in enumerate(types)
         if path in totals and _fits(update, totals[path], varying)
     }
 
-    def closing() -> ArrayTree:
-        filled = dict.fromkeys(early, _same)
-        updates, new = close(lax.platform_dependent(sums, default=fill, **filled))
-        carried = jax.tree.leaves(updates, is_slices)
-        stored = _true_after(new, run, list(shared.values()))
-        for i, total in shared.items():
-            carried[i] = jnp.where(stored, carried[i].astype(total.dtype), total)
-        return carried, vary_like(new, kept)
+    def closing() -> tuple[list[Array], _Kept]:
+        done = dict.fromkeys(before_branch, _same)
+        updates, new = close(
+            lax.platform_dependent(sums, default=add_and_divide, **done)
+        )
+        buffers = jax.tree.leaves(updates, is_slices)
+        stored = _true_after(new, run, list(reused.values()))
+        for i, total in reused.items():
+            buffers[i] = jnp.where(stored, buffers[i].astype(total.dtype), total)
+        return buffers, vary_like(new, kept)
 
-    def idle() -> ArrayTree:
-        carried = [
-            shared[i] if i in shared else _sums.nothing_like(update)
+    def idle() -> tuple[list[Array], _Kept]:
+        buffers = [
+            reused[i] if i in reused else _sums.nothing_like(update)
             for i, (_, update) in enumerate(types)
         ]
-        return carried, vary_like(kept, kept_types)
+        return buffers, vary_like(kept, kept_types)
 
-    carried, kept = _branch(run, closing, idle)
-    for i in shared:
+    buffers, kept = _branch(run, closing, idle)
+    for i in reused:
         path, update = types[i]
-        totals[path] = carried[i]
-        carried[i] = jnp.where(run, carried[i], 0).astype(update.dtype)
+        totals[path] = buffers[i]
+        buffers[i] = jnp.where(run, buffers[i], 0).astype(update.dtype)
     sums = jax.tree.structure(sums, _sums.is_total).unflatten(totals.values())
     sums = lax.platform_dependent(sums, cpu=_same, default=add)
-    return structure.unflatten(carried), sums, kept
+    return structure.unflatten(buffers), sums, kept
 
 
-def _same(tree: ArrayTree) -> ArrayTree:
+def _same(tree: Tree) -> Tree:
     return tree
 
 
-def _in_place(run: Array, change: Change) -> Change:
+def _in_place(run: Array, change: Callable[[Tree], Tree]) -> Callable[[Tree], Tree]:
     """`change` if `run`, with its result stored in its argument's buffers.
 
     Where a gradient is read twice, as for its norm and then to be clipped, XLA stores
@@ -151,7 +157,7 @@ def _in_place(run: Array, change: Change) -> Change:
     return lambda tree: lax.cond(~run, _same, change, tree)
 
 
-def _branch(run: Array, closing: Branch, idle: Branch) -> ArrayTree:
+def _branch(run: Array, closing: Callable[[], Tree], idle: Callable[[], Tree]) -> Tree:
     """`closing() if run else idle()`, arranged so that the idle side copies nothing.
 
     On a GPU, XLA copies the sums on every idle call unless that side comes second. On a
@@ -166,7 +172,7 @@ def _branch(run: Array, closing: Branch, idle: Branch) -> ArrayTree:
     )
 
 
-def _true_after(state: ArrayTree, true: Array, sums: list[Array]) -> ArrayLike:
+def _true_after(state: object, true: Array, sums: list[Array]) -> ArrayLike:
     """`True`, but not before XLA has stored the leaves of `state` that are like `sums`.
 
     Lion's update and new momentum each read what the other overwrites. In no set order
@@ -197,7 +203,7 @@ def _true_after(state: ArrayTree, true: Array, sums: list[Array]) -> ArrayLike:
     return lax.platform_dependent(cpu=lambda: lax.cond(true, yes, read), default=yes)
 
 
-def _fits(update: Shaped, total: Total, varying: frozenset[Axis]) -> bool:
+def _fits(update: Shaped, total: LeafSum, varying: frozenset[Hashable]) -> bool:
     """Whether `update` comes out of `total`'s buffer with its value and type intact."""
     if is_slices(update) or _sums.is_total(total):
         return False
@@ -210,6 +216,6 @@ def _fits(update: Shaped, total: Total, varying: frozenset[Axis]) -> bool:
     )
 
 
-def _is_narrower(a: DType, b: DType) -> bool:
+def _is_narrower(a: np.dtype, b: np.dtype) -> bool:
     both_real = jnp.issubdtype(a, jnp.floating) and jnp.issubdtype(b, jnp.floating)
     return both_real and a.itemsize < b.itemsize

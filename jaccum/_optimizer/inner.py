@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 from jaccum._base import arrays, checks
-from jaccum._base.types import ArrayTree, DType, Leaf, Path, PyTree, Shaped, Tree
+from jaccum._base.types import Path, PyTree, Shaped, Tree
 from jaccum._base.warn import warn
 from jaccum._core import sums as _sums
 from jaccum._optimizer.lazy import holds_lazy
 from jaccum._rows import slices
+from jaccum._rows.slices import IndexedSlices
 
 
 class Leaves(NamedTuple):
@@ -25,8 +27,8 @@ class Leaves(NamedTuple):
         depth: As in `lookahead.Trained`.
     """
 
-    params: dict[Path, Leaf]
-    dtypes: dict[Path, DType]
+    params: dict[Path, object]
+    dtypes: dict[Path, np.dtype]
     frozen: dict[Path, Shaped]
     depth: int
 
@@ -57,7 +59,7 @@ class Leaves(NamedTuple):
         return jax.tree.map_with_path(replace, updates, is_leaf=slices.is_slices)
 
 
-def is_slot(x: Leaf) -> bool:
+def is_slot(x: object) -> bool:
     """Whether `x` stands for one leaf in a tree of sums, where `None` is no sum."""
     return x is None or _sums.is_total(x)
 
@@ -69,7 +71,7 @@ def like_gradients(params: Tree, grads: object, depth: int) -> Tree:
     """
     by_path = dict(jax.tree.leaves_with_path(grads, _sums.is_total))
 
-    def move(path: Path, x: Leaf) -> Leaf:
+    def move(path: Path, x: Array) -> Array:
         grad = by_path.get(path[depth:], x)
         if not checks.is_array(grad) or jnp.shape(grad) != jnp.shape(x):
             return x
@@ -83,11 +85,13 @@ def like_gradients(params: Tree, grads: object, depth: int) -> Tree:
     return jax.tree.map_with_path(move, params)
 
 
-def gradient(total: ArrayTree, leaves: Leaves, state: PyTree) -> ArrayTree:
+def gradient(total: object, leaves: Leaves, state: object) -> PyTree:
     """A window's finished gradient, in the dtypes that came in."""
     lazy = holds_lazy(state)
 
-    def convert(path: Path, x: Leaf) -> Leaf:
+    def convert(
+        path: Path, x: Array | IndexedSlices | None
+    ) -> Array | IndexedSlices | None:
         like = leaves.frozen.get(path, x)
         if like is None:
             return None
@@ -103,11 +107,11 @@ def gradient(total: ArrayTree, leaves: Leaves, state: PyTree) -> ArrayTree:
         ]
         dtype = jax.dtypes.canonicalize_dtype(floats[0])
         dtype = own if own.kind == "c" and dtype.kind != "c" else dtype
-        if path in leaves.frozen:
+        if x is None or path in leaves.frozen:
             sharding = arrays.explicit_sharding(like) if checks.is_array(like) else None
             zero = jnp.zeros((), dtype)
             return lax.broadcast(zero, slices.shape_of(like), out_sharding=sharding)
-        if not slices.is_slices(x):
+        if not isinstance(x, IndexedSlices):
             return x.astype(dtype)
         x = x.with_values(x.values.astype(dtype))
         return x if lazy else slices.to_dense(x)
@@ -117,7 +121,7 @@ def gradient(total: ArrayTree, leaves: Leaves, state: PyTree) -> ArrayTree:
     )
 
 
-def keep_types(new: PyTree, old: PyTree, leaves: Leaves) -> PyTree:
+def keep_types(new: Tree, old: object, leaves: Leaves) -> Tree:
     """Gives a new state the types of the old, as both sides of a conditional need."""
     if jax.tree.structure(new) != jax.tree.structure(old):
         raise ValueError(

@@ -17,12 +17,16 @@ _SEARCHES = (
     optax.ScaleByZoomLinesearchState,
     optax.ScaleByBacktrackingLinesearchState,
 )
-DEAF = (contrib.SAMState, optax.LookaheadState, contrib.SplitRealAndImaginaryState)
+DROP_KEYWORDS = (
+    contrib.SAMState,
+    optax.LookaheadState,
+    contrib.SplitRealAndImaginaryState,
+)
 """The states of the wrappers that pass no keyword on."""
 
 _LIMITS: dict[tuple[type, ...], str] = {
     (contrib.SAMState,): "`sam` rejects every keyword but `grad_fn`",
-    DEAF: "`sam`, `lookahead` and `split_real_and_imaginary` pass none inwards",
+    DROP_KEYWORDS: "`sam`, `lookahead` and `split_real_and_imaginary` pass none inwards",
     _SEARCHES: (
         "a line search rejects all but `value`, `grad` and `value_fn`, and inside "
         "`masked` or `partition` it needs `mask_compatible_extra_args=True`"

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaccum._base import checks, jit
 from jaccum._base.arrays import replicate
-from jaccum._base.types import ArrayTree, Leaf, Path, PyTree
+from jaccum._base.types import Path, PyTree
 from jaccum._base.warn import warn
 from jaccum._optimizer.state import WindowState
 from jaccum._programs import elementwise
@@ -30,7 +30,7 @@ class LazyState(NamedTuple):
     inner_state: PyTree
 
 
-def holds_lazy(state: PyTree) -> bool:
+def holds_lazy(state: object) -> bool:
     return bool(checks.find(state, LazyState))
 
 
@@ -64,7 +64,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     """
     inner = checks.transformation(inner)
 
-    def init(params: PyTree) -> LazyState:
+    def init(params: optax.Params) -> LazyState:
         state = inner.init(params)
         if checks.find(state, _ACCUMULATORS):
             raise ValueError(
@@ -75,15 +75,18 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         return LazyState(state)
 
     def lazy_update(
-        grads: ArrayTree, state: PyTree, params: PyTree, extra_args: dict[str, PyTree]
-    ) -> tuple[ArrayTree, PyTree]:
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        extra_args: dict[str, object],
+    ) -> tuple[PyTree, PyTree]:
         return _update_rows(inner, grads, state, params, extra_args)
 
     compiled = jit.Jitted(lazy_update, jit.is_array_or_float)
 
     def update(
-        updates: ArrayTree, state: PyTree, params: PyTree = None, **extra_args: PyTree
-    ) -> tuple[ArrayTree, LazyState]:
+        updates: object, state: PyTree, params: object = None, **extra_args: object
+    ) -> tuple[PyTree, LazyState]:
         slices.check_all_slices("grads", updates)
         updates, new = compiled(updates, state.inner_state, params, extra_args)
         return updates, LazyState(new)
@@ -93,11 +96,11 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
 def _update_rows(
     inner: optax.GradientTransformationExtraArgs,
-    grads: ArrayTree,
-    state: PyTree,
-    params: PyTree,
-    extra_args: dict[str, PyTree],
-) -> tuple[ArrayTree, PyTree]:
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params | None,
+    extra_args: dict[str, object],
+) -> tuple[PyTree, PyTree]:
     leaves, structure = jax.tree.flatten(grads, is_sparse)
     names = checks.leaf_names("grads", grads, is_sparse)
     named = dict(zip(names, leaves, strict=True))
@@ -126,7 +129,7 @@ def _update_rows(
 
     def update(
         grad_rows: dict[str, Array], held_rows: dict[str, dict[int, Array]]
-    ) -> tuple[ArrayTree, PyTree]:
+    ) -> tuple[PyTree, PyTree]:
         changed = {i: x for rows in held_rows.values() for i, x in rows.items()}
         state, params = held_structure.unflatten(
             changed.get(i, x) for i, x in enumerate(held)
@@ -188,7 +191,7 @@ class _View(NamedTuple):
         return x[: self.table.indices.size]
 
 
-def _check_rows(name: str, table: IndexedSlices, follower: Leaf) -> None:
+def _check_rows(name: str, table: IndexedSlices, follower: Array) -> None:
     if jnp.shape(follower)[:1] != table.dense_shape[:1]:
         raise ValueError(
             f"{name} has dense shape {table.dense_shape}, but its table has shape "
@@ -196,7 +199,7 @@ def _check_rows(name: str, table: IndexedSlices, follower: Leaf) -> None:
         )
 
 
-def _shaped_like(update: IndexedSlices, grad: Leaf) -> IndexedSlices:
+def _shaped_like(update: IndexedSlices, grad: object) -> IndexedSlices:
     """Pads an update to its gradient's shapes, as `optax.apply_if_finite` needs."""
     if not is_slices(grad):
         return update
@@ -212,9 +215,9 @@ def _shaped_like(update: IndexedSlices, grad: Leaf) -> IndexedSlices:
 
 def _state_owners(
     inner: optax.GradientTransformation,
-    grads: ArrayTree,
+    grads: object,
     tables: dict[str, IndexedSlices],
-    state: PyTree,
+    state: object,
 ) -> list[str | None]:
     """Finds the state's leaves that follow each table, by making the tables longer.
 
@@ -223,7 +226,7 @@ def _state_owners(
     growth = {name: extra for extra, name in enumerate(tables, start=1)}
 
     def init(growth: dict[str, int]) -> PyTree:
-        def stand_in(path: Path, x: Leaf) -> Leaf:
+        def stand_in(path: Path, x: object) -> object:
             extra = growth.get(checks.leaf_name("grads", path))
             if extra is None:
                 return x
@@ -257,7 +260,7 @@ def _state_owners(
     return owners
 
 
-def _by_path(grads: ArrayTree, state: PyTree) -> Iterator[str | None]:
+def _by_path(grads: object, state: object) -> Iterator[str | None]:
     """For each array in `state`, the gradient with whose path its own path ends."""
     paths = {path for path, _ in jax.tree.leaves_with_path(grads, is_sparse)}
     for path, leaf in jax.tree.leaves_with_path(state):

@@ -1,12 +1,15 @@
 """Adding and removing the leading replica axis of a training state."""
 
+from collections.abc import Callable
+from typing import TypeGuard, cast
+
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
 from jaccum._base import checks
 from jaccum._base.arrays import on_device, replicate
-from jaccum._base.types import ArrayTree, Fun, Leaf, PyTree
+from jaccum._base.types import PyTree, Tree
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._optimizer.state import WindowState
@@ -19,33 +22,36 @@ _OPEN_WINDOW = {
 }
 
 
-def _is_state(x: PyTree) -> bool:
+def _is_state(x: object) -> TypeGuard[AccumulatorState | WindowState]:
     return type(x) in _OPEN_WINDOW
 
 
-def open_window(state: PyTree) -> dict[str, ArrayTree]:
+def open_window(state: object) -> dict[str, PyTree]:
     return {name: getattr(state, name) for name in _OPEN_WINDOW[type(state)]}
 
 
-def _map_arrays(fun: Fun, tree: PyTree) -> PyTree:
+def _map_arrays(fun: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
     return jax.tree.map(
-        lambda x: fun(x) if checks.is_array(x) or checks.is_numeric(x) else x, tree
+        lambda x: (
+            fun(cast(jax.Array, x)) if checks.is_array(x) or checks.is_numeric(x) else x
+        ),
+        tree,
     )
 
 
-def _release(x: Leaf) -> jax.Array:
+def _uncommit(x: object) -> jax.Array:
     """Frees a concrete array from its mesh, which `pmap` and other meshes refuse."""
     if isinstance(x, Tracer) or not isinstance(x, jax.Array):
         return jnp.asarray(x)
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        data = _release(jax.random.key_data(x))
+        data = _uncommit(jax.random.key_data(x))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if x.committed and (x.is_fully_addressable or x.is_fully_replicated):
         return jnp.asarray(jax.device_get(x))
     return x
 
 
-def split_replicas(tree: PyTree, num_replicas: int) -> PyTree:
+def split_replicas(tree: Tree, num_replicas: int) -> Tree:
     """Adds a leading replica axis, for `pmap` and `shard_map`.
 
     Every leaf is copied, but each accumulator's open window goes to replica 0 alone.
@@ -66,9 +72,9 @@ def split_replicas(tree: PyTree, num_replicas: int) -> PyTree:
         ([5.0, 0.0], [7, 7])
     """
     n = checks.size("num_replicas", num_replicas)
-    copies = _map_arrays(lambda x: jax.lax.broadcast(_release(x), (n,)), tree)
+    copies = _map_arrays(lambda x: jax.lax.broadcast(_uncommit(x), (n,)), tree)
 
-    def keep_first(x: PyTree) -> PyTree:
+    def keep_first(x: object) -> object:
         if not _is_state(x):
             return x
         return x._replace(**_sums.clear(open_window(x), jnp.arange(n) > 0))
@@ -76,7 +82,7 @@ def split_replicas(tree: PyTree, num_replicas: int) -> PyTree:
     return jax.tree.map(keep_first, copies, is_leaf=_is_state)
 
 
-def merge_replicas(tree: PyTree) -> PyTree:
+def merge_replicas(tree: Tree) -> Tree:
     """Removes the leading replica axis, for a checkpoint or for evaluation.
 
     It takes replica 0 of every leaf, but adds up the open windows. The result resumes
@@ -98,16 +104,16 @@ def merge_replicas(tree: PyTree) -> PyTree:
     _check_replica_axis(tree)
     tree = _map_arrays(lambda x: replicate(on_device(jnp.asarray(x)), axis=0), tree)
 
-    def merge(x: PyTree) -> PyTree:
+    def merge(x: object) -> object:
         first = _map_arrays(lambda leaf: leaf[0], x)
-        if not _is_state(x):
+        if not _is_state(first):
             return first
         return first._replace(**_sums.over_leading_axis(open_window(x)))
 
     return jax.tree.map(merge, tree, is_leaf=_is_state)
 
 
-def _check_replica_axis(tree: PyTree) -> None:
+def _check_replica_axis(tree: object) -> None:
     expected = None
     for path, leaf in jax.tree.leaves_with_path(tree):
         if checks.is_array(leaf) or checks.is_numeric(leaf):

@@ -10,14 +10,14 @@ from jax import Array
 
 from jaccum._base import checks
 from jaccum._base.public import Public
-from jaccum._base.types import ArrayTree, PyTree
+from jaccum._base.types import PyTree, Tree
 from jaccum._core import accumulator
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.rules import Largest, ReduceOp
 
 
 class _Fields(NamedTuple):
-    grad_sum: ArrayTree
+    grad_sum: PyTree
     grad_count: Array
     global_step: Array
     grad_weight: Array
@@ -56,7 +56,7 @@ class WindowState(_Fields, metaclass=Public):
     def accumulator(self) -> AccumulatorState:
         """The open window."""
         scalars = self.grad_count, self.global_step, self.grad_weight
-        return AccumulatorState(_unpack(self.grad_sum), *map(_array, scalars))
+        return AccumulatorState(_maxima_inside(self.grad_sum), *map(_array, scalars))
 
     @property
     def value(self) -> Array:
@@ -74,16 +74,16 @@ def _with_truth_value(variable: type) -> type:
     return type(variable.__name__, (variable,), {"__bool__": lambda x: bool(x[...])})
 
 
-def _array(field: PyTree) -> Array:
+def _array(field: object) -> Array:
     """The array in a field, which Flax NNX wraps in a `Variable`."""
     (array,) = jax.tree.leaves(field)
     return array
 
 
-def _pack(sums: ArrayTree) -> ArrayTree:
-    """Puts each `Largest` round its NNX `Variable`, which can only store an array."""
+def _maxima_outside(sums: Tree) -> Tree:
+    """Swaps a `Largest` and the NNX `Variable` around it, which holds only arrays."""
 
-    def pack(x: PyTree) -> PyTree:
+    def pack(x: object) -> PyTree:
         if not _is_variable(x) or not any(
             map(_is_largest, jax.tree.leaves(x, _is_largest))
         ):
@@ -93,7 +93,7 @@ def _pack(sums: ArrayTree) -> ArrayTree:
     return jax.tree.map(pack, sums, is_leaf=_is_variable)
 
 
-def _unpack(sums: ArrayTree) -> ArrayTree:
+def _maxima_inside(sums: Tree) -> Tree:
     return jax.tree.map(
         lambda x: jax.tree.map(Largest, x.largest) if _is_largest(x) else x,
         sums,
@@ -101,13 +101,13 @@ def _unpack(sums: ArrayTree) -> ArrayTree:
     )
 
 
-def _is_largest(x: PyTree) -> bool:
+def _is_largest(x: object) -> bool:
     return isinstance(x, Largest)
 
 
-def new_window(accumulator: AccumulatorState, inner_state: PyTree) -> WindowState:
+def new_window(accumulator: AccumulatorState, inner_state: object) -> WindowState:
     return WindowState(
-        *accumulator._replace(sum=_pack(accumulator.sum)),
+        *accumulator._replace(sum=_maxima_outside(accumulator.sum)),
         inner_state,
         updated=jnp.zeros((), bool),
         dropped=jnp.zeros((), jnp.int32),
@@ -117,7 +117,7 @@ def new_window(accumulator: AccumulatorState, inner_state: PyTree) -> WindowStat
     )
 
 
-def has_updated(opt_state: PyTree) -> Array:
+def has_updated(opt_state: object) -> Array:
     """Says whether the call that returned `opt_state` ran the inner optimizer.
 
     When an outer `optax.apply_if_finite` rejects a call, it keeps the old state, and

@@ -13,20 +13,17 @@ from jax.typing import ArrayLike
 from jaccum._base import checks, mapped
 from jaccum._base.arrays import cast_like, on_device, store_like, vary_like
 from jaccum._base.types import (
-    ArrayTree,
     Axes,
-    Leaf,
-    Mask,
     Path,
-    Prefix,
     PyTree,
     Shaped,
-    Total,
+    Tree,
 )
 from jaccum._core import accumulator, align
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.rules import Largest, ReduceOp
+from jaccum._core.sums import LeafSum
 from jaccum._optimizer import gate, keywords, lookahead
 from jaccum._optimizer import inner as _inner
 from jaccum._optimizer.inner import Leaves
@@ -37,13 +34,19 @@ from jaccum._rows.buffer import is_buffer
 from jaccum._rows.updates import apply_updates
 
 Every = ArrayLike | Callable[[Array], ArrayLike]
-ShouldSkip = Callable[[ArrayTree, Array, PyTree], tuple[ArrayLike, PyTree]]
+ShouldSkip = Callable[[PyTree, Array, PyTree], tuple[ArrayLike, object]]
 
 # The fields that only a closing call changes, once the gradient is added.
-_CLOSED = ("global_step", "inner_state", "value_sum", "value_weight", "last_value")
+_CLOSING_FIELDS = (
+    "global_step",
+    "inner_state",
+    "value_sum",
+    "value_weight",
+    "last_value",
+)
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """What all replicas agree on in one call.
 
     Attributes:
@@ -59,10 +62,12 @@ class Verdict(NamedTuple):
     dropped: Array
 
 
-def check_every(name: str, every: Leaf) -> ArrayLike:
-    checks.scalar(name, every, "a number of gradients", jnp.integer, jnp.floating)
+def check_every(name: str, every: object) -> ArrayLike:
+    every = checks.scalar(
+        name, every, "a number of gradients", jnp.integer, jnp.floating
+    )
     too_small = checks.on_host(every) and not every >= 1 - 1e-6
-    return checks.count(name, every if too_small else accumulator.whole(every))
+    return checks.count(name, every if too_small else accumulator.ceil_count(every))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,15 +81,15 @@ class Window:
     inner: optax.GradientTransformationExtraArgs
     every: Every
     reduction: ReduceOp
-    dtype: Prefix
+    dtype: object
     axes: Axes
     should_skip: ShouldSkip | None
-    max_rows: Prefix
+    max_rows: object
     per_row: bool
-    frozen: Mask
-    keep_max: Mask
+    frozen: object
+    keep_max: object
 
-    def init(self, params: PyTree) -> WindowState:
+    def init(self, params: optax.Params) -> WindowState:
         inner_state = self.inner.init(params)
         empty = accumulator.empty(
             lookahead.unwrap(params, inner_state).params,
@@ -113,7 +118,7 @@ class Window:
                 "loss, to `train_step`)."
             )
 
-    def leaves(self, state: WindowState, params: PyTree, *grads: ArrayTree) -> Leaves:
+    def leaves(self, state: WindowState, params: object, *grads: object) -> Leaves:
         """Reads the masks, and refuses a state that was made with other ones."""
         trained, depth = lookahead.unwrap(params, state.inner_state)
         held = dict(jax.tree.leaves_with_path(trained))
@@ -126,7 +131,7 @@ class Window:
 
         sums = state.accumulator.sum
 
-        def like(path: Path, total: Total) -> Shaped:
+        def like(path: Path, total: LeafSum | None) -> object:
             x = (
                 held[path]
                 if checks.is_numeric(held.get(path))
@@ -136,7 +141,7 @@ class Window:
                 return jax.ShapeDtypeStruct(slices.shape_of(x), slices.dtype_of(x))
             return x
 
-        def masked(name: str, mask: Mask) -> dict[Path, Shaped]:
+        def masked(name: str, mask: object) -> dict[Path, Shaped]:
             if mask is None:
                 return {}
             tree = jax.tree.map_with_path(like, sums, is_leaf=_inner.is_slot)
@@ -164,12 +169,12 @@ class Window:
     def offer(
         self,
         state: WindowState,
-        grads: ArrayTree,
-        params: PyTree,
+        grads: object,
+        params: object,
         local_step: ArrayLike | None,
         weight: ArrayLike | None,
-    ) -> tuple[Offer, ArrayTree]:
-        """Checks a gradient, and parts it into what is summed and what is frozen."""
+    ) -> tuple[Offer, PyTree]:
+        """Checks a gradient, and splits it into the summed and the frozen leaves."""
         check_state(state)
         opened = state.accumulator
         accumulator.check_state(opened)
@@ -183,7 +188,7 @@ class Window:
             align.refuse_presummed(offered.grads, per_replica)
         return offered, frozen
 
-    def screen(self, state: WindowState, offered: Offer, params: PyTree) -> Offer:
+    def check_skip(self, state: WindowState, offered: Offer, params: object) -> Offer:
         """Lets `should_skip` decide on a gradient."""
         if holds_lazy(state.inner_state):
             _require_buffers(state.grad_sum, offered.grads)
@@ -215,46 +220,46 @@ class Window:
         self,
         state: WindowState,
         offered: Offer,
-        frozen: ArrayTree,
-        params: PyTree,
+        frozen: object,
+        params: object,
         value: Array | None,
-        extra_args: dict[str, PyTree],
+        extra_args: dict[str, object],
         flush: Array,
-    ) -> tuple[ArrayTree, WindowState]:
+    ) -> tuple[PyTree, WindowState]:
         """optax's `update`: returns the updates, which are zeros on an idle call."""
         old, offered = fetch(state), on_device(offered)
         leaves = self.leaves(old, params, offered.grads, frozen)
-        offered = self.screen(old, offered, params)
+        offered = self.check_skip(old, offered, params)
         # The gate chooses when to add dense gradients. Rows are added in place, now.
         dense, rows = _partition(offered.grads, lambda _, x: not slices.is_sparse(x))
         new = self.add(old, offered._replace(grads=rows), value)
         _, weight = accumulator.admit(old.accumulator, offered)
-        verdict = self._agree(old, new, flush)
+        decision = self._agree(old, new, flush)
 
-        def close(sums: ArrayTree) -> tuple[ArrayTree, ArrayTree]:
+        def close(sums: object) -> tuple[PyTree, PyTree]:
             total, valued = _sums.over_replicas(sums, self.axes), value is not None
-            return self._close(new, total, verdict, params, leaves, valued, extra_args)
+            return self._close(new, total, decision, params, leaves, valued, extra_args)
 
         updates, sums, kept = gate.emit(
-            verdict.run,
+            decision.run,
             lambda sums: _sums.add(sums, dense, weight),
-            lambda sums: self._divide(sums, verdict),
+            lambda sums: self._divide(sums, decision),
             close,
             new.grad_sum,
-            _closed(new),
+            _closing_fields(new),
             mapped.varying(params),
         )
-        sums = _sums.clear(sums, verdict.ready)
-        new = _settle(new._replace(grad_sum=sums, **kept), verdict, state)
+        sums = _sums.clear(sums, decision.ready)
+        new = _end_call(new._replace(grad_sum=sums, **kept), decision, state)
         return leaves.replace_untrained(updates, _sums.nothing_like), new
 
     def apply(
         self,
         old: WindowState,
         new: WindowState,
-        params: PyTree,
+        params: object,
         leaves: Leaves,
-        join: gate.Change,
+        join: Callable[[object], object],
         flush: ArrayLike,
         extra_args: dict[str, object],
     ) -> tuple[PyTree, WindowState]:
@@ -271,29 +276,29 @@ class Window:
             flush: Whether to close the window, however full it is.
             extra_args: The caller's keywords for the inner optimizer.
         """
-        verdict = self._agree(fetch(old), new, flush)
+        decision = self._agree(fetch(old), new, flush)
         moving = leaves.replace_untrained(params, lambda _: None)
 
-        def close(total: ArrayTree) -> ArrayTree:
+        def close(total: object) -> PyTree:
             given, start = (
                 _inner.like_gradients(on_device(x), total, leaves.depth)
                 for x in (params, moving)
             )
             updates, kept = self._close(
-                new, total, verdict, given, leaves, True, extra_args
+                new, total, decision, given, leaves, True, extra_args
             )
             updates = leaves.replace_untrained(updates, lambda _: None)
             return cast_like(apply_updates(start, updates), moving), kept
 
         sums, (moved, kept) = gate.replace(
-            verdict.run,
+            decision.run,
             join,
-            lambda sums: self._divide(sums, verdict),
+            lambda sums: self._divide(sums, decision),
             close,
             new.grad_sum,
-            (moving, _closed(new)),
+            (moving, _closing_fields(new)),
         )
-        return moved, _settle(new._replace(grad_sum=sums, **kept), verdict, old)
+        return moved, _end_call(new._replace(grad_sum=sums, **kept), decision, old)
 
     def _total(self, scalars: Sequence[ArrayLike], state: WindowState) -> list[Array]:
         """Sums scalars over the replicas, in one collective."""
@@ -303,7 +308,7 @@ class Window:
             scalars = list(_sums.over_leading_axis(jnp.stack(rows, 1)))
         return mapped.psum_scalars(list(scalars), like.dtype, bound)
 
-    def _agree(self, old: WindowState, new: WindowState, flush: ArrayLike) -> Verdict:
+    def _agree(self, old: WindowState, new: WindowState, flush: ArrayLike) -> Decision:
         every = self.every
         if callable(every):
             every = check_every("every(step)", every(old.global_step))
@@ -314,11 +319,11 @@ class Window:
             [surplus, flush, new.grad_weight, dropped], new
         )
         ready = (surplus >= 0) | (flushes > 0)
-        return Verdict(ready, ready & (weight > 0), weight, dropped.astype(jnp.int32))
+        return Decision(ready, ready & (weight > 0), weight, dropped.astype(jnp.int32))
 
-    def _divide(self, sums: ArrayTree, verdict: Verdict) -> ArrayTree:
+    def _divide(self, sums: Tree, decision: Decision) -> Tree:
         """Finishes the dense sums of a closing window, which keep their types."""
-        weight = jnp.where(verdict.run, verdict.weight, 1)
+        weight = jnp.where(decision.run, decision.weight, 1)
         return _sums.map_sums(
             lambda x: (
                 x if _sums.is_total(x) else _sums.finish(x, weight, self.reduction)
@@ -330,20 +335,20 @@ class Window:
     def _close(
         self,
         state: WindowState,
-        total: ArrayTree,
-        verdict: Verdict,
-        params: PyTree,
+        total: object,
+        decision: Decision,
+        params: object,
         leaves: Leaves,
         valued: bool,
-        extra_args: dict[str, PyTree],
-    ) -> tuple[ArrayTree, dict[str, ArrayTree]]:
+        extra_args: dict[str, object],
+    ) -> tuple[PyTree, dict[str, PyTree]]:
         """Runs the inner optimizer on the replicas' joined and divided `total`.
 
-        Returns its updates, and the new `_CLOSED` fields.
+        Returns its updates, and the new `_CLOSING_FIELDS` fields.
         """
         total = _sums.map_sums(
             lambda x: (
-                _sums.finish(x, verdict.weight, self.reduction, self.per_row)
+                _sums.finish(x, decision.weight, self.reduction, self.per_row)
                 if _sums.is_total(x)
                 else x
             ),
@@ -360,7 +365,7 @@ class Window:
             {"value": value} if valued else {},
             extra_args,
         )
-        value_sum, value_weight = _sums.clear(values, verdict.run)
+        value_sum, value_weight = _sums.clear(values, decision.run)
         closed = state._replace(
             global_step=state.global_step + 1,
             inner_state=_inner.keep_types(inner_state, state.inner_state, leaves),
@@ -368,10 +373,10 @@ class Window:
             value_weight=value_weight,
             last_value=value,
         )
-        return updates, _closed(closed)
+        return updates, _closing_fields(closed)
 
 
-def check_state(state: PyTree) -> None:
+def check_state(state: object) -> None:
     if not isinstance(state, WindowState):
         raise TypeError(
             f"`state` is {checks.describe(state)}. Pass the `WindowState` from "
@@ -386,8 +391,8 @@ def _is_bare_node(x: object) -> bool:
     return is_empty and not isinstance(x, Collection | None)
 
 
-def _closed(state: WindowState) -> dict[str, ArrayTree]:
-    return {name: getattr(state, name) for name in _CLOSED}
+def _closing_fields(state: WindowState) -> dict[str, PyTree]:
+    return {name: getattr(state, name) for name in _CLOSING_FIELDS}
 
 
 def fetch(state: WindowState) -> WindowState:
@@ -398,25 +403,25 @@ def fetch(state: WindowState) -> WindowState:
     return fetched._replace(inner_state=state.inner_state)
 
 
-def _settle(state: WindowState, verdict: Verdict, like: WindowState) -> WindowState:
+def _end_call(state: WindowState, decision: Decision, like: WindowState) -> WindowState:
     """Ends a call. A window of weight 0 holds nothing but its count."""
-    count, weight = _sums.clear((state.grad_count, state.grad_weight), verdict.ready)
+    count, weight = _sums.clear((state.grad_count, state.grad_weight), decision.ready)
     state = state._replace(
         grad_count=count,
         grad_weight=weight,
-        updated=verdict.run,
-        dropped=state.dropped + verdict.dropped,
+        updated=decision.run,
+        dropped=state.dropped + decision.dropped,
     )
     state = jax.tree.structure(like).unflatten(jax.tree.leaves(state))
     return store_like(vary_like(state, like), like)
 
 
 def _partition(
-    grads: ArrayTree, chosen: Callable[[Path, Leaf], bool]
-) -> tuple[ArrayTree, ArrayTree]:
+    grads: object, chosen: Callable[[Path, object], bool]
+) -> tuple[PyTree, PyTree]:
     """Returns the chosen leaves and the others, each with `None` in the gaps."""
 
-    def part(wanted: bool) -> ArrayTree:
+    def part(wanted: bool) -> PyTree:
         return jax.tree.map_with_path(
             lambda path, x: x if chosen(path, x) == wanted else None,
             grads,
@@ -426,8 +431,8 @@ def _partition(
     return part(True), part(False)
 
 
-def _require_buffers(sums: ArrayTree, grads: ArrayTree) -> None:
-    def check(path: Path, total: Total, grad: Leaf) -> None:
+def _require_buffers(sums: object, grads: object) -> None:
+    def check(path: Path, total: LeafSum, grad: object) -> None:
         if slices.is_slices(grad) and not is_buffer(total):
             raise ValueError(
                 f"{checks.leaf_name('grads', path)} is `IndexedSlices`, but its sum "

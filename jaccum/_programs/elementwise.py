@@ -16,9 +16,10 @@ from typing import NamedTuple, NoReturn, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.core import Tracer
 
-from jaccum._base.types import ArrayTree, Leaf, PyTree, Shaped
+from jaccum._base.types import Shaped, Tree
 from jaccum._base.warn import warn
 from jaccum._programs import jaxprs
 from jaccum._rows.slices import IndexedSlices
@@ -42,10 +43,10 @@ def refuse(reason: str) -> NoReturn:
 
 
 def rows_needed(
-    update: Callable[[dict[str, ArrayTree], dict[str, ArrayTree]], PyTree],
+    update: Callable[[dict[str, Array], dict[str, Tree]], object],
     tables: dict[str, IndexedSlices],
-    held: dict[str, ArrayTree],
-    others: PyTree,
+    held: dict[str, Tree],
+    others: object,
 ) -> Counts:
     """Checks an update, and finds how many rows make it treat each table as a whole.
 
@@ -93,7 +94,7 @@ def rows_needed(
     return counts
 
 
-def _resized(tree: ArrayTree, count: int) -> ArrayTree:
+def _resized(tree: Tree, count: int) -> Tree:
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), tree
     )
@@ -173,7 +174,7 @@ def _outline(program: jaxprs.Program) -> Iterator[Hashable]:
     known = {var: _identify(value) for var, value in program.constants.items()}
     known.update((var, ("input", i)) for i, var in enumerate(program.inputs))
 
-    def read(atom: Leaf) -> Hashable:
+    def read(atom: jaxprs.Variable) -> Hashable:
         return _identify(atom.val) if jaxprs.is_literal(atom) else known.get(atom)
 
     for step, eqn in enumerate(program.equations):
@@ -184,7 +185,7 @@ def _outline(program: jaxprs.Program) -> Iterator[Hashable]:
     yield tuple(map(read, program.outputs))
 
 
-def _identify(constant: Leaf) -> Hashable:
+def _identify(constant: Array) -> Hashable:
     if isinstance(constant, Tracer):
         return id(constant)
     if np.ndim(constant) or _is_key(constant):

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeGuard
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaccum._base.arrays import nan_if
-from jaccum._base.types import DType, Leaf
 from jaccum._rows.slices import IndexedSlices
 from jaccum._rows.tables import assign_slots, sum_slots
 
@@ -35,7 +36,7 @@ class RowBuffer(_Fields):
         return (self.num_rows, *self.values.shape[1:])
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> np.dtype:
         return self.values.dtype
 
     def __reduce__(self) -> tuple[Callable[..., "RowBuffer"], tuple[int | Array, ...]]:
@@ -51,12 +52,12 @@ def build(num_rows: int, *fields: Array) -> RowBuffer:
     return _buffer_class(num_rows)(*fields)
 
 
-def is_buffer(x: Leaf) -> bool:
+def is_buffer(x: object) -> TypeGuard[RowBuffer]:
     return isinstance(x, RowBuffer)
 
 
 def empty(
-    shape: tuple[int, ...], max_rows: int, dtype: DType, weight_dtype: DType
+    shape: tuple[int, ...], max_rows: int, dtype: DTypeLike, weight_dtype: DTypeLike
 ) -> RowBuffer:
     return build(
         shape[0],

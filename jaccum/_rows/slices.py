@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaccum._base import checks
 from jaccum._base.arrays import along_rows, replicate
 from jaccum._base.public import Public
-from jaccum._base.types import Leaf, PyTree, Shaped
+from jaccum._base.types import PyTree
 from jaccum._base.warn import warn
 from jaccum._rows import scatter, tables
 
@@ -47,11 +47,16 @@ class IndexedSlices(metaclass=Public):
         [1.0, 0.0, 2.0, 0.0]
     """
 
-    values: Shaped
-    indices: Shaped
+    values: Array
+    indices: Array
     dense_shape: tuple[int, ...]
 
-    def __init__(self, values: Leaf, indices: Leaf, dense_shape: Sequence[int]) -> None:
+    def __init__(
+        self,
+        values: ArrayLike | Sequence[object],
+        indices: ArrayLike | Sequence[object],
+        dense_shape: Sequence[int],
+    ) -> None:
         try:
             shape = tuple(operator.index(n) for n in dense_shape)
         except TypeError:
@@ -71,24 +76,24 @@ class IndexedSlices(metaclass=Public):
 
     __array_ufunc__ = None  # Makes NumPy leave `table + slices` to `__radd__`.
 
-    def __radd__(self, table: Leaf) -> Array:
+    def __radd__(self, table: object) -> Array:
         """`table + slices`: how `optax.apply_updates` and `nnx.Optimizer` apply one."""
         if not checks.is_array(table):
             return NotImplemented
         return add_update("updates", table, self)
 
-    def with_values(self, values: Shaped) -> "IndexedSlices":
+    def with_values(self, values: Array) -> "IndexedSlices":
         return IndexedSlices(values, self.indices, self.dense_shape)
 
     def tree_flatten_with_keys(
         self,
-    ) -> tuple[list[tuple[Hashable, Leaf]], tuple[int, ...]]:
+    ) -> tuple[list[tuple[Hashable, object]], tuple[int, ...]]:
         fields = [(GetAttrKey(k), getattr(self, k)) for k in ("values", "indices")]
         return fields, self.dense_shape
 
     @classmethod
     def tree_unflatten(
-        cls, shape: tuple[int, ...], leaves: Sequence[Leaf]
+        cls, shape: tuple[int, ...], leaves: Sequence[object]
     ) -> "IndexedSlices":
         # JAX puts arbitrary objects in the leaves, so this bypasses `__init__`.
         self = object.__new__(cls)
@@ -96,23 +101,26 @@ class IndexedSlices(metaclass=Public):
         return self
 
 
-def is_slices(x: Leaf) -> bool:
+Sparse: TypeAlias = "IndexedSlices | BCOO | BCSR"
+
+
+def is_slices(x: object) -> TypeGuard[IndexedSlices]:
     return isinstance(x, IndexedSlices)
 
 
-def is_sparse(x: Leaf) -> bool:
+def is_sparse(x: object) -> TypeGuard[Sparse]:
     # Whoever holds a matrix has imported its module. That needs SciPy, and we do not.
     module = sys.modules.get("jax.experimental.sparse")
     matrices = getattr(module, "BCOO", ()), getattr(module, "BCSR", ())
     return isinstance(x, (IndexedSlices, *matrices))
 
 
-def shape_of(x: Leaf) -> tuple[int, ...]:
+def shape_of(x: object) -> tuple[int, ...]:
     """The dense shape of a dense or sparse leaf."""
     return x.dense_shape if is_slices(x) else tuple(getattr(x, "shape", ()))
 
 
-def dtype_of(x: Leaf) -> np.dtype:
+def dtype_of(x: object) -> np.dtype:
     """The dtype that a dense or sparse leaf has on the device."""
     x = x.values if is_slices(x) else x
     return jax.dtypes.canonicalize_dtype(getattr(x, "dtype", type(x)))
@@ -150,7 +158,7 @@ def check_slices(name: str, slices: IndexedSlices) -> None:
                 )
 
 
-def check_all_slices(root: str, tree: PyTree) -> None:
+def check_all_slices(root: str, tree: object) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree, is_slices):
         if is_slices(leaf):
             check_slices(checks.leaf_name(root, path), leaf)
@@ -162,7 +170,7 @@ def widen(indices: ArrayLike) -> Array:
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
 
 
-def canonical(leaf: "IndexedSlices | BCOO | BCSR") -> IndexedSlices:
+def canonical(leaf: Sparse) -> IndexedSlices:
     """Gives flat int32 indices that are in range, or padding with zero values."""
     slices = leaf if isinstance(leaf, IndexedSlices) else _from_matrix(leaf)
     shape, num_rows = slices.dense_shape, slices.dense_shape[0]
@@ -235,12 +243,12 @@ def _add_update(table: Array, update: IndexedSlices) -> Array:
     return tables.add_update(table, rows.indices, rows.values)
 
 
-def to_dense(leaf: Leaf) -> Leaf:
-    return _to_dense(leaf) if is_sparse(leaf) else leaf
+def to_dense(leaf: "Array | Sparse") -> Array:
+    return _to_dense(leaf) if is_sparse(leaf) else cast(Array, leaf)
 
 
 @jax.jit
-def _to_dense(leaf: "IndexedSlices | BCOO | BCSR") -> Array:
+def _to_dense(leaf: Sparse) -> Array:
     if not isinstance(leaf, IndexedSlices):
         return leaf.todense()
     rows = canonical(leaf)
@@ -251,7 +259,7 @@ def _to_dense(leaf: "IndexedSlices | BCOO | BCSR") -> Array:
     return add_rows(table, rows).astype(dtype)
 
 
-def densify(tree: PyTree) -> PyTree:
+def densify(tree: object) -> PyTree:
     """Turns every `IndexedSlices`, `BCOO` and `BCSR` leaf into an array.
 
     It warns when an array has 100,000,000 elements or more.

@@ -2,14 +2,15 @@
 
 import jax
 import optax
+from jax import Array
 
 from jaccum._base import checks
-from jaccum._base.types import Leaf, Path, PyTree
+from jaccum._base.types import Path, Tree
 from jaccum._rows import slices
-from jaccum._rows.slices import is_slices, is_sparse
+from jaccum._rows.slices import Sparse, is_slices, is_sparse
 
 
-def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+def apply_updates(params: Tree, updates: object) -> Tree:
     """Like `optax.apply_updates`, but an update may be `IndexedSlices` or `None`.
 
     In a donated step, a table's touched rows are changed in place.
@@ -27,7 +28,9 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         [0.0, 1.0, 0.0]
     """
 
-    def apply(path: Path, update: Leaf, param: Leaf) -> Leaf:
+    def apply(
+        path: Path, update: "Array | Sparse | None", param: Array | None
+    ) -> object:
         if update is None or param is None:
             return param
         if not is_slices(update):

@@ -30,7 +30,7 @@ class Compiled:
         def compile_for(shardings: layout.Shardings) -> jit.Jitted[Result]:
             def train_step(*args: object, **kwargs: object) -> Result:
                 params, state, value = run(*args, **kwargs)
-                return *layout.keep((params, state), shardings), value
+                return *layout.restore_shardings((params, state), shardings), value
 
             return jit.Jitted(train_step, donate=(0, 1) if donate else ())
 

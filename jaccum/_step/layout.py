@@ -7,6 +7,7 @@ devices only where those rows are added up: in the branch that closes the window
 
 import functools
 import math
+from collections.abc import Callable
 from typing import cast
 
 import jax
@@ -17,7 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import on_device
-from jaccum._base.types import ArrayTree, Axes, Fun, Leaf, Path, Prefix, PyTree, Tree
+from jaccum._base.types import Axes, Path, PyTree, Tree
 from jaccum._base.versions import partitions
 from jaccum._core import sums as _sums
 from jaccum._microbatch import placement, replicas
@@ -37,7 +38,7 @@ class Layout:
         axes: Those of the window's axes that need a leading replica axis.
     """
 
-    def __init__(self, trained: Trained, axes: Axes, grad_sharding: Prefix) -> None:
+    def __init__(self, trained: Trained, axes: Axes, grad_sharding: object) -> None:
         params, self._depth = trained
         leaves = dict(jax.tree.leaves_with_path(params))
         own = list(map(_sharding_of, leaves.values()))
@@ -59,10 +60,10 @@ class Layout:
         unbound = tuple(axis for axis in axes if not mapped.is_bound(axis))
         self.axes = unbound if {*unbound} <= {*self._mesh.axis_names} else ()
 
-    def like_gradients(self, params: PyTree) -> PyTree:
+    def like_gradients(self, params: Tree) -> Tree:
         """Shards `params` as their gradients, for `init` to copy the layout from."""
 
-        def place(path: Path, x: Leaf) -> Leaf:
+        def place(path: Path, x: Array) -> Array:
             path = path[self._depth :]
             moves = path in self._given and checks.is_array(x) and not self._mesh.empty
             return self._put(x, self._specs[path]) if moves else x
@@ -80,7 +81,7 @@ class Layout:
         if self._mesh.empty or mapped.in_shard_map():
             return merged
 
-        def place(path: Path, x: Leaf) -> Leaf:
+        def place(path: Path, x: object) -> object:
             return self._put(x, self._spec(path, x)) if checks.is_array(x) else x
 
         state = jax.tree.map_with_path(place, merged) if self._is_concrete else merged
@@ -88,7 +89,7 @@ class Layout:
             return state
         count = math.prod(self._mesh.shape[axis] for axis in self.axes)
 
-        def spread(fields: ArrayTree) -> ArrayTree:
+        def spread(fields: Tree) -> Tree:
             copies = jax.tree.map(lambda x: lax.broadcast(x, (count,)), fields)
             return _sums.clear(copies, jnp.arange(count) > 0)
 
@@ -98,7 +99,9 @@ class Layout:
 
         fields = open_window(state)
         if not self._is_concrete:
-            return pin(state._replace(**spread(fields)), self._mesh, self.axes)
+            return keep_on_replicas(
+                state._replace(**spread(fields)), self._mesh, self.axes
+            )
         spread = jax.jit(spread, out_shardings=jax.tree.map(stacked, fields))
         return state._replace(**spread(fields))
 
@@ -116,11 +119,11 @@ class Layout:
         return placement.Place(sharding, jax.memory.Space.Device, True).shard(x)
 
 
-def _sharding_of(x: Leaf) -> Leaf:
+def _sharding_of(x: object) -> object:
     return getattr(jax.typeof(x) if isinstance(x, Tracer) else x, "sharding", None)
 
 
-def _spec_of(sharding: Leaf) -> PartitionSpec:
+def _spec_of(sharding: object) -> PartitionSpec:
     spec = getattr(sharding, "spec", sharding)
     return PartitionSpec(*partitions(spec) if isinstance(spec, PartitionSpec) else ())
 
@@ -136,7 +139,7 @@ def merge(state: WindowState) -> WindowState:
 
 
 @jax.jit
-def _pool(fields: ArrayTree) -> ArrayTree:
+def _pool(fields: Tree) -> Tree:
     return _sums.over_leading_axis(on_device(fields))
 
 
@@ -159,24 +162,29 @@ def check_replicas(state: WindowState, mesh: AbstractMesh, axes: Axes) -> None:
 
 
 def per_replica(
-    fun: Fun, axes: Axes, state: WindowState, shared: ArrayTree, *own: ArrayTree
+    fun: Callable[..., WindowState],
+    axes: Axes,
+    state: WindowState,
+    shared: object,
+    *own: object,
 ) -> WindowState:
     """`state = fun(state, shared, *own)`, for each open window and row of `own`."""
     if not axes:
         return fun(state, shared, *own)
 
-    def one(step: Array, shared: ArrayTree, own: ArrayTree) -> ArrayTree:
+    def one(step: Array, shared: object, own: tuple[PyTree, ...]) -> dict[str, object]:
         fields, *rest = own
         given = state._replace(global_step=step, **fields)
         return open_window(fun(given, shared, *rest))
 
     fields = open_window(state)
-    each: Fun = jax.vmap(one, (None, None, 0))
+    each = jax.vmap(one, (None, None, 0))
     if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
         # Under `vmap`, JAX cannot type the shardings of a sort or a scatter.
         specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, fields)
         each = cast(
-            Fun, jax.sharding.auto_axes(each, axes=explicit, out_sharding=specs)
+            Callable[..., dict[str, object]],
+            jax.sharding.auto_axes(each, axes=explicit, out_sharding=specs),
         )
     return state._replace(**each(state.global_step, shared, (fields, *own)))
 
@@ -193,7 +201,7 @@ def auto_shardings(leaves: list[object], kinds: set[type]) -> Shardings:
 
 
 @functools.lru_cache(maxsize=1024)
-def _over_auto_axes(sharding: Leaf) -> NamedSharding | None:
+def _over_auto_axes(sharding: object) -> NamedSharding | None:
     """Spells equal layouts alike, as they come back from `jit` in several forms."""
     if not isinstance(sharding, NamedSharding) or sharding.memory_kind == "pinned_host":
         return None
@@ -206,7 +214,7 @@ def _over_auto_axes(sharding: Leaf) -> NamedSharding | None:
     return NamedSharding(mesh, PartitionSpec(*names)) if is_auto else None
 
 
-def keep(new: Tree, shardings: Shardings) -> Tree:
+def restore_shardings(new: Tree, shardings: Shardings) -> Tree:
     """Gives arrays the `auto_shardings` that they came in with.
 
     Otherwise the compiler may hand the parameters back sharded like their gradients,
@@ -221,12 +229,14 @@ def keep(new: Tree, shardings: Shardings) -> Tree:
     )
 
 
-def pin(state: WindowState, mesh: Mesh | AbstractMesh, axes: Axes) -> WindowState:
+def keep_on_replicas(
+    state: WindowState, mesh: Mesh | AbstractMesh, axes: Axes
+) -> WindowState:
     """Keeps each open window on its replica, and leaves the other axes as they are."""
     explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
     auto = tuple(axis for axis in axes if axis not in explicit)
 
-    def pin_leaf(x: Array) -> Array:
+    def constrain(x: Array) -> Array:
         if explicit:
             _, *rest = localize.without(jax.typeof(x).sharding.spec, axes)
             spec = PartitionSpec(explicit, *rest)
@@ -236,4 +246,4 @@ def pin(state: WindowState, mesh: Mesh | AbstractMesh, axes: Axes) -> WindowStat
             x = lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
         return x
 
-    return state._replace(**jax.tree.map(pin_leaf, open_window(state)))
+    return state._replace(**jax.tree.map(constrain, open_window(state)))

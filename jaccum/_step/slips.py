@@ -72,7 +72,7 @@ def warn_of_inner_windows(state: object, is_weighted: bool) -> None:
     for window in checks.find(state, (WindowState, optax.MultiStepsState)):
         if needed := keywords.functions_needed(window):
             warn(needs_one_call(needed, "evaluates this call's batch alone"))
-    wrappers = checks.find(state, (WindowState, *keywords.DEAF))
+    wrappers = checks.find(state, (WindowState, *keywords.DROP_KEYWORDS))
     wrappers = [x for x in wrappers if not isinstance(x, WindowState)]
     if is_weighted and checks.find(wrappers, WindowState):
         warn(

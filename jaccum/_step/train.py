@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike
 
 from jaccum._base import checks, mapped
-from jaccum._base.types import Fun, PyTree, Tree
+from jaccum._base.types import PyTree, Tree
 from jaccum._microbatch import api, call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer.api import Accumulating
@@ -18,12 +18,12 @@ from jaccum._step.request import Params, Request
 
 
 def train_step(
-    fun: Fun,
+    fun: Callable[..., object],
     tx: optax.GradientTransformation,
     *,
     microbatch_size: int | None = None,
     donate: bool = False,
-    **options: PyTree,
+    **options: object,
 ) -> "TrainStep":
     """One compiled step that equals `value_and_grad`, `tx.update` and `apply_updates`.
 
@@ -110,7 +110,7 @@ def layout_for(
     return layout.Layout(trained, axes, settings.grad_sharding)
 
 
-def _adopt(options: dict[str, PyTree], window: Window) -> dict[str, PyTree]:
+def _adopt(options: dict[str, object], window: Window) -> dict[str, PyTree]:
     """Adds the options that the window decides."""
     own = {"dtype": window.dtype, "axis_name": window.axes, "keep_max": window.keep_max}
     given = {

@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaccum._base import checks, mapped
-from jaccum._base.types import ArrayTree, Axes, Path, PyTree, Total
+from jaccum._base.types import Axes, Path, PyTree, Tree
 from jaccum._core import accumulator, align, rules
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
+from jaccum._core.sums import LeafSum
 from jaccum._microbatch import gradient, parameters, placement
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
@@ -68,7 +70,7 @@ def step(
         own: WindowState, params: object, grads: object, weight: Array, value: Array
     ) -> WindowState:
         offered = Offer(align.align(own.grad_sum, grads), local_step, weight)
-        return window.add(own, window.screen(own, offered, params), value)
+        return window.add(own, window.check_skip(own, offered, params), value)
 
     old = trees.floats(request.revise(request.params, added.value))
     new, grads = opened._replace(grad_sum=sums), structure.unflatten(added.grads)
@@ -93,7 +95,7 @@ def step(
         window.inner, state.inner_state, old, leaves.frozen
     )
     params = trees.merge(request.params, moved)
-    return params, layout.pin(new, current, unbound), added.value
+    return params, layout.keep_on_replicas(new, current, unbound), added.value
 
 
 def _weight_and_value(
@@ -114,7 +116,9 @@ def _weight_and_value(
     return weights, jnp.astype(value, own.dtype) * ones / (1 if is_mean else own.size)
 
 
-def _like_sums(settings: Settings, model: PyTree, totals: Sequence[Total]) -> Settings:
+def _like_sums(
+    settings: Settings, model: object, totals: Sequence[LeafSum | None]
+) -> Settings:
     """Has the loop keep each leaf as the window does."""
     structure = jax.tree.structure(model)
     return dataclasses.replace(
@@ -127,12 +131,12 @@ def _like_sums(settings: Settings, model: PyTree, totals: Sequence[Total]) -> Se
 
 def _check_sums(
     found: dict[Path, parameters.Parameter],
-    totals: dict[Path, Total],
+    totals: dict[Path, LeafSum],
     leaves: inner.Leaves,
     stacked: bool,
 ) -> None:
     for path in [*found, *totals]:
-        total, param = totals.get(path), leaves.params.get(path)
+        total, param = totals.get(path), cast(Array | None, leaves.params.get(path))
         if total is None or param is None:
             problem = "has no sum" if total is None else "has a sum, but is not trained"
         elif not _sums.is_total(total) and total.shape[stacked:] != param.shape:
@@ -146,19 +150,19 @@ def _check_sums(
 
 
 def _join(
-    sums: ArrayTree, found: dict[Path, parameters.Parameter], axes: Axes, unbound: Axes
-) -> ArrayTree:
+    sums: Tree, found: dict[Path, parameters.Parameter], axes: Axes, unbound: Axes
+) -> Tree:
     """Makes one sum of the replicas' sums, laid out as its gradient has to be."""
 
-    def join(path: Path, total: Total) -> Total:
-        place = (
-            None if _sums.is_total(total) or path not in found else found[path].place
-        )
+    def join(path: Path, total: LeafSum) -> LeafSum:
+        place = None
+        if isinstance(total, Array) and path in found:
+            place = found[path].place
         if place and place.spans(unbound):
-            total = placement.sum_replicas(total, place, unbound)
+            total = placement.sum_replicas(cast(Array, total), place, unbound)
         elif unbound:
             total = _sums.over_leading_axis(total)
         total = _sums.over_replicas(total, tuple(filter(mapped.is_bound, axes)))
-        return place.shard(total) if place else total
+        return place.shard(cast(Array, total)) if place else total
 
     return jax.tree.map_with_path(join, sums, is_leaf=_sums.is_total)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaccum._base import checks, jit
-from jaccum._base.types import Fun, PyTree
+from jaccum._base.types import PyTree, Tree
 from jaccum.testing import _devices
 
 modes = ("eager", "jit")
@@ -63,9 +63,9 @@ class Strategy:
 
     def run(
         self,
-        step: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
-        init: Callable[[], PyTree],
-        batches: Sequence[PyTree],
+        step: Callable[[object, object], tuple[object, object]],
+        init: Callable[[], object],
+        batches: Sequence[object],
         *,
         mode: str = "jit",
     ) -> tuple[PyTree, PyTree]:
@@ -93,11 +93,11 @@ class Strategy:
         mesh = Mesh(np.array(devices), (_AXIS,))
         spec = PartitionSpec() if self._mapping is None else PartitionSpec(_AXIS)
 
-        def hidden_step(carry: PyTree, batch: PyTree) -> PyTree:
+        def hidden_step(carry: object, batch: object) -> PyTree:
             carry, out = step(jit.reveal(carry), batch)
             return _as_carry(carry), out
 
-        def advance(carry: PyTree, stacked: PyTree) -> PyTree:
+        def advance(carry: object, stacked: object) -> PyTree:
             if self._steps_per_scan:
                 return jax.lax.scan(hidden_step, carry, stacked)
             carry, out = hidden_step(carry, _drop_axis(stacked))
@@ -117,7 +117,9 @@ class Strategy:
         joined = jax.tree.map(lambda *steps: np.concatenate(steps, axis=1), *outputs)
         return jit.reveal(_to_numpy(carry)), joined
 
-    def _distribute(self, fun: Fun, mesh: Mesh, mode: str) -> Fun:
+    def _distribute(
+        self, fun: Callable[..., object], mesh: Mesh, mode: str
+    ) -> Callable[..., object]:
         """Maps `fun` over a leading replica axis of its arguments and results."""
         if self._mapping == "pmap":
             mapped = jax.pmap(
@@ -126,7 +128,7 @@ class Strategy:
             mapped = functools.partial(mapped, np.zeros(mesh.size))
             return mapped if mode == "jit" else jax.disable_jit()(mapped)
 
-        def replica(*args: PyTree) -> PyTree:
+        def replica(*args: object) -> PyTree:
             return _add_axis(fun(*_drop_axis(args)))
 
         mapped = replica
@@ -138,7 +140,7 @@ class Strategy:
             )
         return jax.jit(mapped) if mode == "jit" else mapped
 
-    def _place(self, group: list[PyTree], mesh: Mesh) -> PyTree:
+    def _place(self, group: list[object], mesh: Mesh) -> PyTree:
         """Lays out batches as `[replica, step, row, ...]` on the devices."""
         n = self.num_replicas
         spec = (None, None, _AXIS) if self._mapping is None else (_AXIS,)
@@ -151,20 +153,20 @@ class Strategy:
         return jax.device_put(jax.tree.map(stack, *group), sharding)
 
 
-def _as_carry(tree: PyTree) -> PyTree:
+def _as_carry(tree: Tree) -> Tree:
     """Hides what is not a number, such as an Equinox model's activation function."""
     return jit.hide(jit.numbers_to_arrays(tree))
 
 
-def _add_axis(tree: PyTree) -> PyTree:
+def _add_axis(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.asarray(x)[None], tree)
 
 
-def _drop_axis(tree: PyTree) -> PyTree:
+def _drop_axis(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x[0], tree)
 
 
-def _to_numpy(tree: PyTree) -> PyTree:
+def _to_numpy(tree: Tree) -> Tree:
     def convert(x: jax.Array) -> np.ndarray:
         is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         return np.asarray(jax.random.key_data(x) if is_key else x)
@@ -172,14 +174,14 @@ def _to_numpy(tree: PyTree) -> PyTree:
     return jax.tree.map(convert, tree)
 
 
-def _groups(batches: list[PyTree], size: int) -> list[list[PyTree]]:
+def _groups(batches: list[object], size: int) -> list[list[PyTree]]:
     """Runs of up to `size` batches of the same shapes, which can be stacked."""
     runs = itertools.groupby(batches, lambda batch: jax.tree.map(np.shape, batch))
     alike = [list(run) for _, run in runs]
     return [run[i : i + size] for run in alike for i in range(0, len(run), size)]
 
 
-def _check_batches(batches: list[PyTree], num_devices: int) -> None:
+def _check_batches(batches: list[object], num_devices: int) -> None:
     if not batches:
         raise ValueError(
             "`batches` is empty. Pass a list of at least one global batch."
