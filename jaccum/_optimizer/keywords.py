@@ -26,7 +26,9 @@ DROP_KEYWORDS = (
 
 _LIMITS: dict[tuple[type, ...], str] = {
     (contrib.SAMState,): "`sam` rejects every keyword but `grad_fn`",
-    DROP_KEYWORDS: "`sam`, `lookahead` and `split_real_and_imaginary` pass none inwards",
+    DROP_KEYWORDS: (
+        "`sam`, `lookahead` and `split_real_and_imaginary` pass none inwards"
+    ),
     _SEARCHES: (
         "a line search rejects all but `value`, `grad` and `value_fn`, and inside "
         "`masked` or `partition` it needs `mask_compatible_extra_args=True`"

@@ -51,3 +51,21 @@ def test_an_accelerator_keeps_dropped_and_weightless_nans_out(monkeypatch, platf
         updates, state = tx.update(grads, state, weight=weight, local_step=local_step)
         seen.append([float(x[0]) for x in updates])
     assert seen == [[0, 0], [0, 0], [-2, -2], [0, 0], [-4, -5]]
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_an_accelerators_train_step_matches_big_batches(monkeypatch, replicas):
+    pretend(monkeypatch, "cuda")
+    inner = optax.sgd(0.1, momentum=0.9)  # Unlike a clip, it sees the gradient's scale.
+    tx = jaccum.accumulate(inner, 2, axis_name=replicas and "data")
+    step = jaccum.train_step(support.weighted_loss, tx, microbatch_size=2)
+    batches = [support.make_batch(8, i) for i in range(4)]
+    with jax.set_mesh(replicas and support.make_mesh(data=replicas)):
+        params = support.make_params()
+        state = step.init(params)
+        for batch in batches:
+            params, state, _ = step(params, state, batch)
+
+    big = [support.concat(batches[:2]), support.concat(batches[2:])]
+    expected = support.train_on_big_batches(inner, support.make_params(), big)
+    support.assert_close(params, expected)
