@@ -1,6 +1,8 @@
 """Gradient accumulation for JAX: an accumulated update equals one big batch's."""
 
 from jaccum import _pickles
+from jaccum._api import check, microbatch, value_and_grad
+from jaccum._auto.rowwise import rowwise
 from jaccum._blocking import AccumulatorClosedError, ConditionalAccumulator
 from jaccum._core.accumulator import (
     AccumulatorState,
@@ -12,7 +14,6 @@ from jaccum._core.accumulator import (
 )
 from jaccum._core.loss import Loss, get_loss_reduction, reduce_loss, replica_loss
 from jaccum._core.rules import ReduceOp
-from jaccum._microbatch.api import microbatch, value_and_grad
 from jaccum._microbatch.trim import Trim
 from jaccum._optimizer.api import accumulate
 from jaccum._optimizer.lazy import lazy
@@ -35,6 +36,7 @@ __all__ = [
     "accumulate",
     "apply",
     "apply_updates",
+    "check",
     "densify",
     "fit_microbatch_size",
     "from_multi_steps",
@@ -47,6 +49,7 @@ __all__ = [
     "num_accumulated",
     "reduce_loss",
     "replica_loss",
+    "rowwise",
     "set_global_step",
     "split_replicas",
     "take",

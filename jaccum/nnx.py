@@ -1,4 +1,4 @@
-"""`value_and_grad` and `train_step` for Flax NNX models. Nothing else needs Flax."""
+"""`value_and_grad`, `train_step` and `check` for Flax NNX. Nothing else needs Flax."""
 
 from collections.abc import Callable
 from typing import ParamSpec
@@ -14,14 +14,14 @@ except ImportError as error:
         "The rest of jaccum works without it."
     ) from error
 
+from jaccum import _api
 from jaccum._base.types import PyTree
-from jaccum._microbatch import api
 from jaccum._microbatch.settings import Settings
 from jaccum._nnx import gradient, rules
 from jaccum._nnx.step import TrainStep
 from jaccum._step import train
 
-__all__ = ["train_step", "value_and_grad"]
+__all__ = ["check", "train_step", "value_and_grad"]
 
 _P = ParamSpec("_P")
 
@@ -78,7 +78,7 @@ def value_and_grad(
             "`argnums=nnx.DiffState(0, filter)`, write `wrt=filter`."
         )
     state_rules = rules.take(options)
-    settings = api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
+    settings = _api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
     return gradient.value_and_grad(settings, state_rules, wrt)
 
 
@@ -139,3 +139,42 @@ def train_step(
 
     settings_for(optax.identity())  # Refuses bad options before the first call.
     return TrainStep(settings_for, state_rules, bool(donate))
+
+
+def check(
+    fun: Callable[..., object],
+    model: object,
+    *args: object,
+    microbatch_size: int | None = 1,
+    tolerance: float | None = None,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    **options: object,
+) -> float:
+    """`jaccum.check` for an NNX model, which it leaves as it is.
+
+    Args:
+        fun: The loss, as in `value_and_grad`.
+        model: Its first argument, with dropout turned off.
+        *args: The others, with a small batch.
+        microbatch_size: As in `jaccum.check`.
+        tolerance: As in `jaccum.check`.
+        wrt: An NNX filter of the model's variables to differentiate.
+        **options: Those of `value_and_grad`.
+
+    Returns:
+        The gradient's relative error.
+
+    Raises:
+        ValueError: If that is above `tolerance`, or the losses differ.
+
+    Examples:
+        >>> from flax import nnx
+        >>> import jaccum.nnx
+        >>> model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        >>> rows = jnp.arange(4.0)[:, None]
+        >>> jaccum.nnx.check(lambda model, x: model(x).mean(), model, rows) < 1e-6
+        True
+    """
+    state_rules = rules.take(options)
+    settings = _api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
+    return gradient.check(settings, state_rules, wrt, (model, *args), tolerance)

@@ -8,7 +8,7 @@ import jax
 
 import jaccum
 from benchmarks import hlo
-from benchmarks.accelerators import many_calls, meshes, one_call
+from benchmarks.accelerators import auto, many_calls, meshes, one_call
 from benchmarks.accelerators.decoder import SMALL
 from benchmarks.harness import gib, table
 
@@ -75,6 +75,35 @@ def many_calls_table(target, decoder, chosen):
     )
 
 
+def auto_table(target, decoder, chosen):
+    def cells(row, costs):
+        work, memory = (
+            _cells(costs, "work", target.show),
+            _cells(costs, "temporaries", gib),
+        )
+        return (
+            row,
+            *work,
+            _ratio(*costs, "work"),
+            *memory,
+            _ratio(*costs, "temporaries"),
+        )
+
+    cost, names = functools.partial(auto.cost, target, decoder), auto.CONTESTANTS
+    rows = chosen._replace(contestants=names).costs(cost, auto.LOSSES, names)
+    others = ["By hand", "Ratio"]
+    table(
+        [
+            "Loss",
+            f'{target.quantity}: `"auto"`',
+            *others,
+            'Temporaries: `"auto"`',
+            *others,
+        ],
+        (cells(*row) for row in rows),
+    )
+
+
 def meshes_table(target, _, chosen):
     decoder = SMALL  # Twenty programs of the full size would take long to compile.
 
@@ -117,6 +146,7 @@ def fit_table(target, decoder, chosen):
 SECTIONS = {
     "one-call": one_call_table,
     "many-calls": many_calls_table,
+    "auto": auto_table,
     "meshes": meshes_table,
     "fit": fit_table,
 }

@@ -23,13 +23,7 @@ def is_split(call: Call, plan: Plan) -> bool:
 def warn_of_slips(call: Call, plan: Plan, model: Model, changed: str | None) -> None:
     """`changed` names an argument that `fun` has changed in place, if there is one."""
     settings, split = call.settings, is_split(call, plan)
-    if changed:
-        warn.warn(
-            f"`fun` changes {changed} in place, and the change is lost: dropout would "
-            "repeat its mask, and batch statistics would never move. For a Flax NNX "
-            "model, use `jaccum.nnx.value_and_grad`. Otherwise pass what changes in "
-            "`state_argnum`."
-        )
+    warn_of_change(changed)
     found: dict[Kind, Slip] = {}
     if settings.optimize and (split or settings.in_window):
         with contextlib.suppress(Exception):  # Advice never breaks a call.
@@ -38,6 +32,16 @@ def warn_of_slips(call: Call, plan: Plan, model: Model, changed: str | None) -> 
         _warn_of_arguments(call, found)
     if not settings.reduction_is_given:
         _warn_of_reduction(call, model, found)
+
+
+def warn_of_change(name: str | None) -> None:
+    if name:
+        warn.warn(
+            f"`fun` changes {name} in place, and the change is lost: dropout would "
+            "repeat its mask, and batch statistics would never move. For a Flax NNX "
+            "model, use `jaccum.nnx.value_and_grad`. Otherwise pass what changes in "
+            "`state_argnum`."
+        )
 
 
 def unsplit_arguments(call: Call) -> dict[int, str]:

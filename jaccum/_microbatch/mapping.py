@@ -30,7 +30,8 @@ from jaccum._microbatch.summing import product
 from jaccum._microbatch.tallies import Running, Tally, Values
 
 
-def evaluate(call: Call) -> PyTree:
+def evaluate(call: Call, own_backward: bool = True) -> PyTree:
+    """Without `own_backward`, JAX differentiates the loop, in forward mode too."""
     floats = {i for i, x in enumerate(call.inputs.shared) if checks.is_inexact_array(x)}
     prepared = prepare(call, None, floats)
     # Replicas add up an input's cotangents in its own dtype. So a narrow one has a
@@ -54,7 +55,8 @@ def evaluate(call: Call) -> PyTree:
     def on_replica(replica: Replica, _: None) -> tuple[Values, Values, None]:
         differentiable = jax.custom_vjp(loop.run)
         differentiable.defvjp(loop.forward, loop.backward, symbolic_zeros=True)
-        totals = differentiable(replica.plan, replica.inputs)
+        run = differentiable if own_backward else loop.run
+        totals = run(replica.plan, replica.inputs)
         return *_tallies.finish(loop.tallies(replica.plan), totals, replica.axes), None
 
     prepared = prepared._replace(inputs=inputs)

@@ -106,7 +106,7 @@ def read(call: Call, returned: PyTree, rows: int) -> Result:
     terms = jax.tree.leaves(loss, _is_output)
     like = next((x for x in terms if x.rule == "mean"), terms[0])
     aux = _of_aux("aux", aux, "aux_reduction", settings.aux_reduction, like, rows)
-    return Result(loss, aux, _state_arrays(call.state, state))
+    return Result(loss, aux, state_arrays(call.state, state))
 
 
 def unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
@@ -125,7 +125,7 @@ def unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
     return named["loss"], named.get("state"), named.get("aux")
 
 
-def _state_arrays(old: PyTree, new: PyTree) -> list[Array]:
+def state_arrays(old: PyTree, new: PyTree) -> list[Array]:
     before, after = (
         jax.tree.map(lambda x: str(slices.shape_of(x)), s) for s in (old, new)
     )

@@ -46,7 +46,7 @@ def prepare(call: Call, targets: Targets | None, varied: Collection[int]) -> Pre
     """Plans and traces a call. The shared inputs in `varied` may be differentiated."""
     plan, replicas, trim = _plan.consecutive(call), call.replicas, call.settings.trim
     plan = plan if trim is None else by_length.trimmed(call, trim, plan)
-    inputs = _vary(call.inputs, varied, replicas.bound)
+    inputs = vary(call.inputs, varied, replicas.bound)
     is_split = advice.is_split(call, plan)
 
     errors = []
@@ -105,7 +105,7 @@ def _trace(
     return _as_mapped(view, trace)
 
 
-def _vary(inputs: Inputs, varied: Collection[int], axes: Axes) -> Inputs:
+def vary(inputs: Inputs, varied: Collection[int], axes: Axes) -> Inputs:
     """Parameters that did not vary would have every microbatch's gradient reduced."""
     checked = mapped.checked(axes)
     shared = enumerate(inputs.shared)

@@ -18,6 +18,7 @@ class Settings:
     Attributes:
         batch_axes: An entry for each of `batch_argnums`.
         trim: Its `axes` is a prefix tree of the tuple of the batch arguments.
+        is_auto: Whether the reduction is "auto". The loops never get such a call.
         reduction_is_given: Whether the caller has said how scalars combine.
         in_window: Whether the call is one of several that make one update.
     """
@@ -30,6 +31,7 @@ class Settings:
     axes: Axes
     optimize: bool = True
     trim: Trim | None = None
+    is_auto: bool = False
     # Whether `fun` returns a loss to differentiate. The rest is for those that do.
     has_loss: bool = False
     aux_reduction: Prefix = None

@@ -115,14 +115,15 @@ class Keeper(NamedTuple):
         return [how.finish(x, total, axes) for how, x, total in parts]
 
 
-def keeper(call: Call, model: Model) -> Keeper:
+def rules_of(call: Call, types: Sequence[ShapedArray]) -> list[str | None]:
+    """The entry in `state_reduction` for each of the state's arrays."""
     given, state = call.settings.state_reduction, call.state
     chosen = checks.broadcast_prefix("state_reduction", given, "state", state)
     names = checks.leaf_names("state", state)
     leaves = zip(names, jax.tree.leaves(state), chosen, strict=True)
     named = [(name, rule) for name, x, rule in leaves if jit.is_data(x)]
-    kept = []
-    for (name, rule), x in zip(named, model.full.types.state, strict=True):
+    found = []
+    for (name, rule), x in zip(named, types, strict=True):
         if rule == "mean" and not jnp.issubdtype(x.dtype, jnp.inexact):
             rule = None
         is_number = jnp.issubdtype(x.dtype, jnp.number)
@@ -131,6 +132,13 @@ def keeper(call: Call, model: Model) -> Keeper:
                 f"{name} is an array of dtype {x.dtype}, which has no {rule!r}. Give "
                 "it None in `state_reduction`."
             )
+        found.append(rule)
+    return found
+
+
+def keeper(call: Call, model: Model) -> Keeper:
+    types, kept = model.full.types.state, []
+    for rule, x in zip(rules_of(call, types), types, strict=True):
         is_carried = call.settings.carry_state or _is_key(x, rule)
         kept.append(_Carried(rule) if is_carried else _Combined(rule))
     return Keeper(model, kept)

@@ -1,13 +1,13 @@
 """`value_and_grad` of a function of NNX objects."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from flax import nnx
 
+from jaccum._auto import checking, dispatch
 from jaccum._base import jit
 from jaccum._base.types import PyTree
-from jaccum._microbatch import gradient
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
 from jaccum._nnx import objects
@@ -23,7 +23,7 @@ def value_and_grad(
         params: nnx.State, arguments: Arguments
     ) -> tuple[object, nnx.State, Variables]:
         pure = Pure(settings, rules, params, arguments)
-        value, grads = pure.run(lambda *given: gradient.value_and_grad(Call(*given)))
+        value, grads = pure.run(lambda *given: dispatch.value_and_grad(Call(*given)))
         value, changes = pure.finish(value)
         return value, grads, changes
 
@@ -37,3 +37,15 @@ def value_and_grad(
         return value, grads
 
     return wrapped
+
+
+def check(
+    settings: Settings,
+    rules: Rules,
+    wrt: nnx.filterlib.Filter,
+    args: Sequence[object],
+    tolerance: float | None,
+) -> float:
+    _, params, arguments = objects.take_apart(settings, wrt, args, {})
+    pure = Pure(settings, rules, params, arguments)
+    return pure.run(lambda *given: checking.compare(tolerance, *given))

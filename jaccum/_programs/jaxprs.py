@@ -113,6 +113,12 @@ def location(*nested: Equation) -> str:
     return "an unknown line"
 
 
+def comes_from(eqn: Equation, filename: str) -> bool:
+    """Whether code in that file has made `eqn`, by itself or through a call."""
+    frames = getattr(eqn.source_info.traceback, "frames", ())
+    return any(frame.file_name == filename for frame in frames)
+
+
 @contextlib.contextmanager
 def context(eqn: Equation) -> Iterator[None]:
     """The mesh, the profiler's scope and the other settings that `eqn` had."""

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import jax
 import optax
 
+from jaccum._auto import dispatch
 from jaccum._base import arrays, checks
 from jaccum._base.types import PyTree, Tree
 from jaccum._core import sums as _sums
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
-from jaccum._microbatch import gradient
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer import inner, keywords, lookahead
@@ -30,7 +30,7 @@ def step(
     windows = checks.find(state, WindowState)
     settings = _with_maxima(request.settings, model, windows)
     call = Call(dataclasses.replace(settings, in_window=bool(windows)), args, kwargs)
-    value, grads = gradient.value_and_grad(call)
+    value, grads = dispatch.value_and_grad(call)
 
     loss, functions = (
         objective.loss_of(value),

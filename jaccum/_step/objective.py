@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaccum._auto import dispatch
 from jaccum._base import checks
 from jaccum._base.types import Path, Tree
 from jaccum._core.loss import Loss
-from jaccum._microbatch import gradient
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
 from jaccum._rows.slices import densify
@@ -38,7 +38,7 @@ def functions(
     def evaluate(params: Tree) -> tuple[Array, Tree]:
         _check_leaves(params, model)
         given = trees.merge(model, params), *rest
-        value, grads = gradient.value_and_grad(Call(settings, given, dict(kwargs)))
+        value, grads = dispatch.value_and_grad(Call(settings, given, dict(kwargs)))
         by_path = dict(jax.tree.leaves_with_path(densify(grads)))
 
         def gradient_of(path: Path, x: Array) -> Array:

@@ -6,9 +6,10 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
+from jaccum import _api
 from jaccum._base import checks, mapped
 from jaccum._base.types import PyTree, Tree
-from jaccum._microbatch import api, call
+from jaccum._microbatch import call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer.api import Accumulating
 from jaccum._optimizer.lookahead import unwrap
@@ -90,7 +91,7 @@ def settings_for(
     checks.transformation(tx, "tx")
     if isinstance(tx, Accumulating):
         options = _adopt(options, tx.window)
-    return api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
+    return _api.gradient_settings(fun, microbatch_size=microbatch_size, **options)
 
 
 def update(

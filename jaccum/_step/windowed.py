@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaccum._auto import dispatch
 from jaccum._base import checks, mapped
 from jaccum._base.types import Axes, Path, PyTree, Tree
 from jaccum._core import accumulator, align, rules
@@ -17,7 +18,7 @@ from jaccum._core.accumulator import Offer
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
 from jaccum._core.sums import LeafSum
-from jaccum._microbatch import gradient, parameters, placement
+from jaccum._microbatch import parameters, placement
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
 from jaccum._optimizer import inner, keywords, lookahead
@@ -49,6 +50,8 @@ def step(
     frozen = [path in leaves.frozen for path in paths]
     totals = dict(jax.tree.leaves_with_path(opened.grad_sum, _sums.is_total))
     settings = _like_sums(request.settings, model, [totals.get(p) for p in paths])
+    if settings.is_auto:  # A plain scalar is taken for what the window takes.
+        settings = dataclasses.replace(settings, reduction=window.reduction)
     call = Call(settings, args, request.kwargs)
     current, unbound = call.replicas.mesh, call.replicas.unbound
     layout.check_replicas(state, current, unbound)
@@ -59,7 +62,7 @@ def step(
     # A gradient that may yet be dropped or weighed otherwise is not added in the loop.
     waits = window.should_skip or local_step is not None or weight is not None
     dense = {p: x for p, x in totals.items() if not (waits or _sums.is_total(x))}
-    added = gradient.add_to(call, trained, list(map(dense.get, paths)))
+    added = dispatch.add_to(call, trained, list(map(dense.get, paths)))
     window.check_loss(added.loss.reduction)
     if added.loss.reduction is ReduceOp.MEAN:
         accumulator.warn_of_overflow(opened.grad_sum)

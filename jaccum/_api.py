@@ -1,24 +1,20 @@
-"""The public functions: their contracts, their checks and their compilation."""
+"""The public functions of one call: their contracts, and their compilation."""
 
-import dataclasses
 import functools
 import inspect
-import numbers
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import ParamSpec
 
-import jax
-
-from jaccum._base import checks, jit, mapped
-from jaccum._base.types import AxisName, Fun, Leaf, Mask, Prefix, PyTree
+from jaccum._auto import checking, dispatch
+from jaccum._base import jit
+from jaccum._base.types import AxisName, Fun, Mask, Prefix, PyTree
 from jaccum._core.rules import ReduceOp
-from jaccum._microbatch import call, gradient, mapping, outputs
+from jaccum._microbatch import call
+from jaccum._microbatch.options import Arguments, with_loss, without_loss
 from jaccum._microbatch.settings import Argument, Settings
 from jaccum._microbatch.trim import Trim
 
 _P = ParamSpec("_P")
-_Arguments = Argument | Sequence[Argument]
 
 
 def value_and_grad(
@@ -26,9 +22,9 @@ def value_and_grad(
     *,
     microbatch_size: int | None,
     has_aux: bool = False,
-    batch_argnums: _Arguments = 1,
+    batch_argnums: Arguments = 1,
     batch_axes: Prefix = 0,
-    key_argnums: _Arguments = (),
+    key_argnums: Arguments = (),
     state_argnum: Argument | None = None,
     reduction: ReduceOp | str | None = None,
     aux_reduction: Prefix = None,
@@ -68,6 +64,9 @@ def value_and_grad(
             microbatch to the next.
         reduction: Whether a scalar loss is a mean or a sum over rows. A `Loss` says so
             itself. `None` is a mean, and warns of a loss that does not look like one.
+            With `"auto"`, `fun` is any function of the batch, and the value, `aux`,
+            the state and the gradient are the whole batch's. What comes before rows
+            first meet runs in microbatches, and the rest once. See `rowwise`.
         aux_reduction: A prefix tree of `"mean"`, `"sum"`, `"max"`, `"min"`, `"concat"`,
             `"stack"` or `None` for `aux`. Without a rule a float scalar combines like
             the loss, and any other array is an error. A `Loss` always combines by its
@@ -109,23 +108,23 @@ def value_and_grad(
         >>> print(f"{value:.1f} {grad:.1f}")
         6.0 3.0
     """
-    return _compile(gradient.value_and_grad, _with_loss(**locals()))
+    return _compile(dispatch.value_and_grad, with_loss(**locals()))
 
 
 def gradient_settings(fun: Fun, **options: PyTree) -> Settings:
     """Checks the options of `value_and_grad`, and fills in its defaults."""
     given = inspect.signature(value_and_grad).bind(fun, **options)
     given.apply_defaults()
-    return _with_loss(**given.arguments)
+    return with_loss(**given.arguments)
 
 
 def microbatch(
     fun: Callable[_P, PyTree],
     *,
     microbatch_size: int | None,
-    batch_argnums: _Arguments = 1,
+    batch_argnums: Arguments = 1,
     batch_axes: Prefix = 0,
-    key_argnums: _Arguments = (),
+    key_argnums: Arguments = (),
     out_reduction: Prefix = None,
     axis_name: AxisName = None,
     trim: Trim | None = None,
@@ -145,7 +144,8 @@ def microbatch(
         key_argnums: As in `value_and_grad`.
         out_reduction: A prefix tree of rules for the result, as `aux_reduction` is for
             `aux`. Means are weighted by rows. A float scalar without a rule is a mean,
-            where `optax.microbatch` would sum it.
+            where `optax.microbatch` would sum it. With `"auto"` the result is the
+            whole batch's, whatever `fun` does.
         axis_name: As in `value_and_grad`.
         trim: As in `value_and_grad`. Results have zeros where positions were cut.
         optimize: As in `value_and_grad`.
@@ -160,21 +160,49 @@ def microbatch(
         >>> float(jax.grad(lambda w: embed(w, jnp.arange(5.0)).var())(1.0))
         4.0
     """
-    settings = _settings(
-        fun,
-        microbatch_size,
-        batch_argnums,
-        batch_axes,
-        key_argnums,
-        axis_name,
-        trim=trim,
-        optimize=optimize,
-        aux_reduction=outputs.check_rules(
-            "out_reduction", out_reduction, outputs.RULES
-        ),
-        reduction_is_given=out_reduction is not None,
-    )
-    return _compile(mapping.evaluate, settings)
+    return _compile(dispatch.evaluate, without_loss(**locals()))
+
+
+def check(
+    fun: Callable[..., object],
+    *args: object,
+    microbatch_size: int | None = 1,
+    tolerance: float | None = None,
+    **options: object,
+) -> float:
+    """Tests whether microbatches give the whole batch's value and gradient.
+
+    It runs `value_and_grad` and the unsplit batch, and changes nothing. Turn dropout
+    and other randomness off: microbatches draw other numbers than the whole batch.
+
+    Args:
+        fun: The loss, as in `value_and_grad`.
+        *args: Its arguments, with a small batch whose rows differ as real ones do.
+        microbatch_size: As in `value_and_grad`, and less than the batch's rows.
+        tolerance: The largest relative error to accept. By default it follows the
+            narrowest dtype in `fun`: 1e-4 for float32, 1e-2 for float16 and 5e-2 for
+            bfloat16.
+        **options: Those of `value_and_grad`.
+
+    Returns:
+        The norm of the gradient's error, over the norm of the gradient.
+
+    Raises:
+        ValueError: If the gradient or the loss differs by more than `tolerance`. It
+            gives the error, the worst leaf, the likely cause and the remedy.
+
+    Examples:
+        >>> def loss(w, rows):
+        ...     return jnp.sum(w * rows**2) / rows.sum()
+        >>> w, rows = jnp.ones(()), jnp.array([1.0, 3.0])
+        >>> jaccum.check(loss, w, rows)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: Microbatches do not give the whole batch's result...
+        >>> jaccum.check(loss, w, rows, reduction="auto") < 1e-6
+        True
+    """
+    settings = gradient_settings(fun, microbatch_size=microbatch_size, **options)
+    return checking.compare(tolerance, settings, args, {})
 
 
 def _compile(run: Callable[[call.Call], object], settings: Settings) -> Fun:
@@ -188,101 +216,3 @@ def _compile(run: Callable[[call.Call], object], settings: Settings) -> Fun:
         return compiled(*call.carry_numbers(settings, args, kwargs))
 
     return wrapped
-
-
-def _with_loss(**options: PyTree) -> Settings:
-    for option, rules, owner in [
-        ("aux_reduction", outputs.RULES, "has_aux"),
-        ("state_reduction", outputs.STATE_RULES, "state_argnum"),
-    ]:
-        options[option] = outputs.check_rules(option, options[option], rules)
-        if jax.tree.leaves(options[option]) and not options[owner]:
-            raise ValueError(f"`{option}` has nothing to act on. Set `{owner}` too.")
-    for option in ("dtype", "grad_dtype"):
-        options[option] = checks.float_dtypes(option, options[option])
-    given = options["reduction"]
-    options["reduction"] = ReduceOp("mean" if given is None else given)
-    return _settings(**options, has_loss=True, reduction_is_given=given is not None)
-
-
-def _settings(
-    fun: Fun,
-    microbatch_size: int | None,
-    batch_argnums: _Arguments,
-    batch_axes: Prefix,
-    key_argnums: _Arguments,
-    axis_name: AxisName,
-    **options: PyTree,
-) -> Settings:
-    if microbatch_size is not None:
-        microbatch_size = checks.size("microbatch_size", microbatch_size)
-    batch, keys = _as_tuple(batch_argnums), _as_tuple(key_argnums)
-    state, first = options.get("state_argnum"), int(options.get("has_loss", False))
-    named = [*batch, *keys, *([] if state is None else [state])]
-    valid = all(isinstance(x, str) or (type(x) is int and x >= first) for x in named)
-    if not (batch and valid and len(set(named)) == len(named)):
-        raise ValueError(
-            f"batch_argnums={batch}, key_argnums={keys} and state_argnum={state} must "
-            f"be distinct names, or positions from {first} up, with at least one batch."
-            + " Argument 0 is the parameters."
-            * first
-        )
-    batch_axes = _batch_axes(batch_axes, batch_argnums)
-    if (trim := options["trim"]) is not None:
-        _check_trim(trim, microbatch_size, options)
-        if not _is_sequence(batch_argnums):
-            options["trim"] = dataclasses.replace(trim, axes=(trim.axes,))
-    axes = mapped.as_axes(axis_name)
-    return Settings(fun, microbatch_size, batch, batch_axes, keys, axes, **options)
-
-
-def _check_trim(trim: object, size: int | None, options: Mapping[str, object]) -> None:
-    if not isinstance(trim, Trim):
-        raise TypeError(
-            f"`trim` is {checks.describe(trim)}. Pass "
-            "`jaccum.Trim(lambda batch: batch['mask'])`."
-        )
-    if size is None:
-        problem = (
-            "needs a `microbatch_size`, which counts rows of full length. Pass one"
-        )
-    elif options.get("transform") is not None:
-        problem = (
-            "changes which rows share a microbatch, and so what `transform` would see. "
-            "Leave that out"
-        )
-    elif "stack" in jax.tree.leaves(options["aux_reduction"]):
-        problem = (
-            "has a number of microbatches that depends on the data, so 'stack' has no "
-            "shape. Use 'concat' with one entry for each row"
-        )
-    else:
-        return
-    raise ValueError(f"`trim` {problem}, or leave `trim` out.")
-
-
-def _is_sequence(x: Leaf) -> bool:
-    return isinstance(x, Sequence) and not isinstance(x, str)
-
-
-def _as_tuple(entries: Leaf) -> tuple[Argument, ...]:
-    return tuple(entries) if _is_sequence(entries) else (entries,)
-
-
-def _batch_axes(given: Prefix, batch_argnums: _Arguments) -> tuple[Prefix, ...]:
-    """One prefix tree for each batch argument."""
-    for path, axis in jax.tree.leaves_with_path(given):
-        if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
-            raise TypeError(
-                f"{checks.leaf_name('batch_axes', path)} is {checks.describe(axis)}. "
-                "Pass the axis of the rows as an int, or None for a leaf that has none."
-            )
-    given, count = jax.tree.map(operator.index, given), len(_as_tuple(batch_argnums))
-    if not _is_sequence(batch_argnums) or given is None or isinstance(given, int):
-        return (given,) * count
-    if not _is_sequence(given) or len(given) != count:
-        raise ValueError(
-            f"`batch_axes` is {given}, but `batch_argnums` is a sequence of {count}. "
-            "Pass one axis for all, or a tuple with an entry for each argument."
-        )
-    return tuple(given)

@@ -1,0 +1,65 @@
+"""What `reduction="auto"` costs to trace and to run, beside a rewritten loss."""
+
+import dataclasses
+import functools
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import harness
+from benchmarks.accelerators import auto, decoder
+from benchmarks.accelerators.one_call import MICROBATCHES
+from benchmarks.harness import mib, ms, race, table, times
+from benchmarks.microbatch import step_of
+
+TINY = decoder.Decoder(width=256, hidden=512, depth=4, vocabulary=1024, length=32)
+
+
+def trace_seconds(model, loss, contestant):
+    """From empty caches, as in a program that has just started."""
+    grad_fn = loss(model, contestant, 1)
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(grad_fn).trace(model.params(), model.batch(MICROBATCHES))
+    return time.perf_counter() - start
+
+
+def tracing(rounds=5):
+    unrolled = dataclasses.replace(decoder.FULL.unrolled(), depth=decoder.FULL.depth)
+    for layers, model in {"Scanned": decoder.FULL, "Unrolled": unrolled}.items():
+        for name, loss in auto.LOSSES.items():
+            trace = functools.partial(trace_seconds, model, loss)
+            seconds = [list(map(trace, auto.CONTESTANTS)) for _ in range(rounds)]
+            ours, theirs = map(statistics.median, zip(*seconds, strict=True))
+            yield name, layers, ms(ours), ms(theirs), times(ours / theirs)
+
+
+def running(rows=64, size=8):
+    leaves, structure = jax.tree.flatten(TINY.params())
+    params = structure.unflatten(harness.normal([x.shape for x in leaves]))
+    shape = rows, TINY.length
+    tokens = jax.random.randint(jax.random.key(0), shape, 0, TINY.vocabulary)
+    batch = {
+        "tokens": tokens,
+        "labels": tokens[::-1],
+        "mask": jnp.float32(tokens > 200),
+    }
+    for name, loss in auto.LOSSES.items():
+        steps = [step_of(loss(TINY, x, size), params, batch) for x in auto.CONTESTANTS]
+        seconds = race(steps)
+        pairs = zip(seconds, steps, strict=True)
+        cells = [f"{ms(t)}, {mib(step.temporaries)}" for t, step in pairs]
+        yield name, *cells, times(seconds[0] / seconds[1])
+
+
+def main():
+    harness.print_machine()
+    header = ['`"auto"`', "By hand", "Ratio"]
+    table(["Time to trace", "Layers", *header], tracing())
+    table(["Time to run, temporaries", *header], running())
+
+
+if __name__ == "__main__":
+    main()

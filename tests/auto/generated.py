@@ -1,0 +1,254 @@
+"""Random losses, which mix operations within a row with operations along the rows.
+
+An axis is described by its factors, of which `None` is the number of rows. So a loss is
+drawn once, and can then be called on any number of rows.
+"""
+
+import functools
+import math
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _waves(size):
+    return jnp.cos(1.7 * jnp.arange(size))
+
+
+def _along(values, x, axis):
+    return jnp.expand_dims(values, [a for a in range(x.ndim) if a != axis])
+
+
+def _with_backward(change):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, g: (change(x, g),))
+    return identity
+
+
+def _clip(axis):
+    def change(_, g):
+        norm = jnp.sqrt(jnp.sum(g**2, axis, keepdims=True))
+        return g * jnp.minimum(1, 0.02 / (norm + 1e-9))
+
+    return _with_backward(change)
+
+
+def _with_tangent(x, axis):
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvps(lambda t, _, x: jnp.cumsum(t * jnp.cos(x), axis))
+    return identity(x)
+
+
+def _scaled(x, a, clip):
+    """A rule with a parameter, whose gradient sums over rows and may be clipped."""
+    scale = jax.custom_vjp(lambda x, a: x * a)
+    scale.defvjp(
+        lambda x, a: (x * a, (x, a)),
+        lambda saved, g: (
+            g * saved[1],
+            jnp.clip(jnp.sum(g * saved[0]), -0.01, 0.01)
+            if clip
+            else jnp.vdot(g, saved[0]),
+        ),
+    )
+    return scale(x, a)
+
+
+def _recurrent(x, a, axis):
+    def step(h, x):
+        h = jnp.tanh(a * h + x)
+        return h, h
+
+    x = jnp.moveaxis(x, axis, 0)
+    return jnp.moveaxis(lax.scan(step, jnp.zeros_like(x[0]), x)[1], 0, axis)
+
+
+def _mapped(x, a, axis):
+    mapped = lax.map(lambda x: jnp.sin(a * x) + x.mean(), jnp.moveaxis(x, axis, 0))
+    return jnp.moveaxis(mapped, 0, axis)
+
+
+def _indexed(x, axis, write):
+    """`x[arange(n), best]`, with `arange` along `axis`."""
+    flat = jnp.moveaxis(x, axis, 0)
+    shape, flat = flat.shape, flat.reshape(len(flat), -1)
+    at = jnp.arange(len(flat)), jnp.argmax(flat + _waves(flat.shape[1]), 1)
+    flat = flat.at[at].add(flat[:, 0]) if write else flat + flat[at][:, None]
+    return jnp.moveaxis(flat.reshape(shape), 0, axis)
+
+
+def _pooled(x, axis):
+    window = [2 if a == axis else 1 for a in range(x.ndim)]
+    return lax.reduce_window(x, 0.0, lax.add, window, [1] * x.ndim, "SAME")
+
+
+def _padded(x, axis):
+    widths = [(int(a == axis), 0) for a in range(x.ndim)]
+    return lax.slice_in_dim(jnp.pad(x, widths), 0, x.shape[axis], axis=axis)
+
+
+def _product(x, p, axis):
+    size = x.shape[axis]
+    w = jnp.resize(p["w"], (size, size)) / size**0.5
+    return jnp.moveaxis(jnp.tensordot(x, w, (axis, 0)), -1, axis)
+
+
+def _attended(x, axis):
+    flat = jnp.moveaxis(x, axis, 0)
+    shape, flat = flat.shape, flat.reshape(len(flat), -1)
+    mixed = jax.nn.softmax(flat @ flat.T / flat.shape[1]) @ flat
+    return jnp.moveaxis(mixed.reshape(shape), 0, axis)
+
+
+KEY = np.array([0, 7], np.uint32)
+
+# These keep the shape. Each takes the activations, the parameters and an axis.
+STEPS = {
+    "tanh": lambda x, p, _: jnp.tanh(x * p["a"] + p["b"]),
+    "relu": lambda x, p, _: jax.nn.relu(x + p["b"]) + 0.3 * x,
+    "product": _product,
+    "softmax": lambda x, _, a: 2 * jax.nn.softmax(x, a),
+    "centre": lambda x, _, a: x - 0.7 * x.mean(a, keepdims=True),
+    "variance": lambda x, _, a: x / jnp.sqrt(x.var(a, keepdims=True) + 1),
+    "largest": lambda x, _, a: x - 0.5 * x.max(a, keepdims=True),
+    "largest of all": lambda x, _, a: x - 0.5 * x.max(),
+    "cumsum": lambda x, _, a: jnp.sin(jnp.cumsum(x, a)),
+    "sort": lambda x, _, a: jnp.sort(x, a),
+    "flip": lambda x, _, a: x + 0.5 * jnp.flip(x, a),
+    "roll": lambda x, _, a: x + 0.5 * jnp.roll(x, 1, a),
+    "shift": lambda x, _, a: x + _padded(x, a),
+    "pool": lambda x, _, a: _pooled(x, a) / 2,
+    "take": lambda x, _, a: x + jnp.take(x, jnp.arange(x.shape[a]) // 2, a) / 2,
+    "first": lambda x, _, a: x + lax.index_in_dim(x, 0, a) / 2,
+    "argsort": lambda x, _, a: x + jnp.take_along_axis(x, jnp.argsort(x, a), a) / 2,
+    "read": lambda x, _, a: _indexed(x, a, write=False),
+    "write": lambda x, _, a: _indexed(x, a, write=True),
+    "positions": lambda x, _, a: x + _along(_waves(x.shape[a]), x, a),
+    "constant": lambda x, _, a: x + _along(np.linspace(0, 1, x.shape[a]), x, a),
+    "parameters": lambda x, p, a: x + _along(jnp.resize(p["w"], x.shape[a]), x, a),
+    "literal": lambda x, _, a: x * min(x.shape[a], 3) / 3,
+    "count": lambda x, _, a: x + 1 / x.shape[a],
+    "noise": lambda x, _, a: x + jax.random.normal(KEY, x.shape) / 3,
+    "keys": lambda x, _, a: (
+        x + _along(jax.vmap(jax.random.normal)(jax.random.split(KEY, x.shape[a])), x, a)
+    ),
+    "attention": lambda x, _, a: x + _attended(x, a),
+    "recurrent": lambda x, p, a: _recurrent(x, p["a"], a),
+    "map": lambda x, p, a: _mapped(x, p["a"], a),
+    "stop": lambda x, _, a: x - lax.stop_gradient(x.mean(a, keepdims=True)) / 2,
+    "clip": lambda x, _, a: _clip(a)(x),
+    "global clip": lambda x, _, a: _clip(None)(x),
+    "clipped parameter": lambda x, p, _: x * _clip(None)(p["a"]),
+    "flipped gradient": lambda x, _, a: _with_backward(lambda _, g: jnp.flip(g, a))(x),
+    "injection": lambda x, _, a: _with_backward(lambda x, g: g + x / x.size)(x),
+    "tangent": lambda x, _, a: _with_tangent(x, a),
+    "rule": lambda x, p, _: _scaled(x, p["a"], clip=False),
+    "clipping rule": lambda x, p, _: _scaled(x, p["a"], clip=True),
+}
+
+
+def _layers(step, x, p):
+    """A scan that also sums an auxiliary loss over its layers."""
+
+    def layer(carry, scale):
+        x = jnp.tanh(step(carry[0], p) * scale)
+        return (x, carry[1] + jnp.mean(x**2)), None
+
+    return lax.scan(layer, (x, 0.0), p["w"][:2])[0]
+
+
+WRAPPERS = {
+    "jit": lambda step, x, p: (jax.jit(step)(x, p), 0),
+    "checkpoint": lambda step, x, p: (jax.checkpoint(step)(x, p), 0),
+    "cond": lambda step, x, p: (lax.cond(p["a"] > 0, step, lambda x, _: x, x, p), 0),
+    "cond on rows": lambda step, x, p: (
+        lax.cond(x.sum() > 0, step, lambda x, _: x, x, p),
+        0,
+    ),
+    "layers": _layers,
+}
+
+
+def _reshaping(rng, axes, axis):
+    """An operation that changes the shape, and the axes after it."""
+    kind = rng.choice(
+        ["move", "merge", "merge", "part", "join", "stack", "half", "sum"]
+    )
+    new, factors = list(axes), axes[axis]
+    size = math.prod(n or 1 for group in axes for n in group)
+    if kind == "merge" and axis + 1 < len(axes):
+        new[axis : axis + 2] = [factors + axes[axis + 1]]
+        return lambda x: lax.collapse(x, axis, axis + 2), new
+    if kind == "part" and len(factors) > 1 and len(axes) < 4:
+        # The factors may come apart in another order than they were merged in.
+        factors = rng.sample(factors, len(factors)) if rng.random() < 0.3 else factors
+        new[axis : axis + 1] = parts = factors[:1], factors[1:]
+        sizes = [-1 if None in part else math.prod(part) for part in parts]
+        return lambda x: x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :]), new
+    if kind == "join" and size < 100:
+        new[axis] = [2, *factors]
+        return lambda x: jnp.concatenate([x, jnp.sin(x)], axis), new
+    if kind == "stack" and size < 100 and len(axes) < 4:
+        new.insert(axis, [2])
+        return lambda x: jnp.stack([x, jnp.cos(x)], axis), new
+    if kind == "half" and 2 in factors and len(factors) > 1:
+        new[axis] = list(factors)
+        new[axis].remove(2)
+        return lambda x: functools.reduce(jnp.subtract, jnp.split(x, 2, axis)), new
+    if kind == "sum" and len(axes) > 1 and None not in factors:
+        del new[axis]
+        return lambda x: jnp.tanh(x.sum(axis)), new
+    new.insert(0, new.pop(axis))
+    return lambda x: jnp.moveaxis(x, axis, 0), new
+
+
+ENDINGS = {
+    "mean": lambda x, b: jnp.mean(x**2),
+    "in order": lambda x, b: jnp.vdot(x.ravel(), _waves(x.size)) / x.size**0.5,
+    "masked": lambda x, b: jnp.sum(x**2 * (x > 0)) / b["mask"].sum(),
+    "root": lambda x, b: jnp.sqrt(jnp.mean(x**2)),
+    "hardest": lambda x, b: lax.top_k(x.ravel(), 3)[0].mean(),
+}
+
+
+def draw(seed):
+    """Returns a loss with `aux`, its arguments, a microbatch size, and what it does."""
+    rng = random.Random(seed)
+    rows = rng.choice([4, 5, 6])
+    widths = [rng.choice([2, 3, rows, 2 * rows]), rng.choice([2, 3, rows])]
+    axes, steps, names = [[None], *([n] for n in widths)], [], []
+    for _ in range(rng.randint(2, 7)):
+        within = [i for i, factors in enumerate(axes) if None not in factors]
+        axis = rng.choice(within if within and rng.random() < 0.6 else range(len(axes)))
+        if rng.random() < 0.4:
+            change, axes = _reshaping(rng, axes, axis)
+            steps.append(lambda x, _, change=change: (change(x), 0))
+            names.append(str(axes))
+            continue
+        name, wrapper = rng.choice(list(STEPS)), rng.choice([*WRAPPERS, *[None] * 5])
+
+        def step(x, p, name=name, axis=axis):
+            return STEPS[name](x, p, axis)
+
+        wrap = WRAPPERS.get(wrapper, lambda step, x, p: (step(x, p), 0))
+        steps.append(functools.partial(wrap, step))
+        names.append(f"{name} along {axis}" + (f" in {wrapper}" if wrapper else ""))
+    ending, start = rng.choice(list(ENDINGS)), rng.choice([0, 0, 0, 1, 2])
+
+    def loss(p, batch):
+        x, extra = batch["x"] * batch["mask"][:, None, None] + batch["x"] / 2, 0
+        for i, step in enumerate(steps):
+            x, more = step(x * p["a"] if i == start else x, p)
+            extra += more
+        x += p["b"]
+        return ENDINGS[ending](x, batch) + extra, x
+
+    data = np.random.default_rng(seed)
+    params = {"a": 0.9, "b": 0.1, "w": data.normal(size=7)}
+    batch = {"x": data.normal(size=(rows, *widths)), "mask": np.arange(rows) % 3 != 1}
+    args = jax.tree.map(np.float32, (params, batch))
+    size = rng.randint(1, rows - 1)
+    return loss, jax.tree.map(jnp.asarray, args), size, [rows, widths, *names, ending]

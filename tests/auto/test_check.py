@@ -1,0 +1,191 @@
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaccum
+from tests.auto import models
+from tests.auto.models import make_batch, make_params, token_losses, whole
+from tests.support import make_mesh
+
+P, B = make_params(), make_batch(4)
+KEY = jax.random.key(0)
+
+
+def line_of(fun, offset=1):
+    return f"{inspect.getsourcefile(fun)}:{inspect.getsourcelines(fun)[1] + offset}\\b"
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (models.plain_mean, {}),
+        (models.weighted, {"sparse": {k: k == "table" for k in P}}),
+        (models.advantages, {"reduction": "auto", "microbatch_size": 3}),
+    ],
+)
+def test_a_loss_that_splits(loss, options):
+    error = jaccum.check(loss, P, B, **options)
+    assert isinstance(error, float)
+    assert error < 1e-5
+
+
+def test_the_error_is_the_gradients_relative_one():
+    expected = whole(models.masked_mean)(P, B)[1]
+    split = jaccum.value_and_grad(
+        models.masked_mean, microbatch_size=1, reduction="mean"
+    )
+    errors = optax.tree.sub(split(P, B)[1], expected)
+    error = float(optax.tree.norm(errors) / optax.tree.norm(expected))
+    worst = max(errors, key=lambda k: jnp.linalg.norm(errors[k].ravel()))
+    assert jaccum.check(models.masked_mean, P, B, tolerance=1) == pytest.approx(
+        error, 1e-4
+    )
+    with pytest.raises(
+        ValueError, match=re.escape(f"{error:.2g}, most of all in params['{worst}']")
+    ):
+        jaccum.check(models.masked_mean, P, B)
+
+
+def noisy(p, b, key=KEY):
+    return jnp.mean(token_losses(p, b) * jax.random.uniform(key, b["mask"].shape))
+
+
+def counts_rows(p, b):
+    return jnp.mean(token_losses(p, b) * jnp.arange(len(b["mask"]))[:, None])
+
+
+def normalized_terms(p, b):
+    losses = token_losses(p, b)
+    losses -= losses.mean(0) / 2
+    return jaccum.reduce_loss(losses**2, b["mask"])
+
+
+def added_mean(p, b):
+    return models.weighted(p, b) + jnp.mean(models.logits(p, b) ** 2)
+
+
+def promised(p, b):
+    with jaccum.rowwise():
+        total = jnp.cumsum(b["reward"] * p["scale"])
+    return total.mean()
+
+
+clip = jax.custom_vjp(lambda x: x)
+clip.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
+
+CAUSES = {
+    "mask": (models.masked_mean, {}, f'meet at {line_of(models.masked_mean)}.*"auto"'),
+    "advantages": (models.advantages, {}, f"meet at {line_of(models.advantages)}"),
+    "negatives": (models.in_batch_negatives, {}, line_of(models.in_batch_negatives, 2)),
+    "inside a Loss": (
+        normalized_terms,
+        {},
+        f"meet at {line_of(normalized_terms, 2)}\\.",
+    ),
+    "beside a Loss": (added_mean, {}, f"{line_of(added_mean)}.*auto"),
+    "rule": (lambda p, b: clip(token_losses(p, b)).mean(), {}, r"meet at .*test_check"),
+    "sum": (lambda p, b: token_losses(p, b).sum(), {}, 'reduction="sum"'),
+    "shared key": (noisy, {}, f"same random numbers at {line_of(noisy)}"),
+    "positions": (counts_rows, {}, f"positions, at {line_of(counts_rows)}"),
+    "transform": (
+        models.plain_mean,
+        {"transform": lambda g: jax.tree.map(jnp.sign, g)},
+        "`transform`",
+    ),
+    "rowwise": (promised, {"reduction": "auto"}, f"rowwise.*{line_of(promised, 2)}"),
+}
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_causes(name):
+    loss, options, cause = CAUSES[name]
+    with pytest.raises(ValueError, match=cause):
+        jaccum.check(loss, P, B, **options)
+
+
+def test_a_value_that_differs_where_the_gradient_does_not():
+    with pytest.raises(ValueError, match="The value is"):
+        jaccum.check(lambda p, b: models.plain_mean(p, b) + b["reward"].std(), P, B)
+
+
+@pytest.mark.parametrize("reduction", [None, "auto"])
+def test_listed_keys(reduction):
+    with pytest.raises(ValueError, match="Turn the randomness off"):
+        jaccum.check(noisy, P, B, KEY, key_argnums=2, reduction=reduction)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_argument_that_was_not_split(size):
+    def loss(p, b, labels):
+        return jnp.mean((token_losses(p, b)[:, 0] - labels) ** 2)
+
+    with pytest.raises(ValueError, match=r"args\[2\].*not split.*batch_argnums"):
+        jaccum.check(loss, P, B, B["reward"], microbatch_size=size)
+
+
+def test_state_that_the_loss_reads():
+    def loss(p, b, scale):
+        return scale * models.plain_mean(p, b), scale / 2
+
+    with pytest.raises(ValueError, match="carry_state=False"):
+        jaccum.check(loss, P, B, 1.0, state_argnum=2)
+    assert jaccum.check(loss, P, B, 1.0, state_argnum=2, carry_state=False) < 1e-5
+
+
+@pytest.mark.parametrize("reduction", [None, "auto"])
+def test_a_model_that_reads_its_padding(reduction):
+    def loss(p, b):
+        losses = token_losses(p, b)
+        return jaccum.reduce_loss(losses * losses.sum(1, keepdims=True), b["mask"])
+
+    batch = make_batch(4, length=4) | {"mask": jnp.tri(4)}
+    options = {"trim": jaccum.Trim(lambda b: b["mask"]), "reduction": reduction}
+    assert jaccum.check(models.weighted, P, batch, **options) < 1e-5
+    with pytest.raises(ValueError, match="reads its padding"):
+        jaccum.check(loss, P, batch, **options)
+
+
+def test_the_tolerance_follows_the_dtypes():
+    def narrow(p, b):
+        return jnp.float32(token_losses(jax.tree.map(jnp.bfloat16, p), b)).mean()
+
+    assert 1e-4 < jaccum.check(narrow, P, B) < 5e-2
+    with pytest.raises(ValueError, match="rounding"):
+        jaccum.check(narrow, P, B, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("reduction", [None, "auto"])
+def test_a_loss_with_a_collective_on_a_mesh(reduction):
+    def loss(p, b):
+        count = jax.lax.pmean(b["mask"].sum(), "data")
+        return jnp.sum(token_losses(p, b) * b["mask"]) / count
+
+    with jax.set_mesh(make_mesh(data=2)):
+        options = {"microbatch_size": 2, "axis_name": "data", "reduction": reduction}
+        assert jaccum.check(loss, P, B, **options) < 1e-5
+
+
+def test_a_reference_is_left_as_it_was():
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def loss(p, b):
+        calls[...] += 1
+        return models.plain_mean(p, b)
+
+    jaccum.check(loss, P, B)
+    assert calls[...] == 0
+
+
+def test_what_cannot_be_checked():
+    with pytest.warns(UserWarning, match="nothing to split"):
+        jaccum.check(models.masked_mean, P, B, microbatch_size=4)
+    with pytest.raises(ValueError, match="not finite"):
+        jaccum.check(lambda p, b: models.plain_mean(p, b) / 0, P, B)
+    with pytest.raises(ValueError, match="`tolerance`"):
+        jaccum.check(models.plain_mean, P, B, tolerance=-1)
+    with pytest.raises(TypeError, match="outside `jit`"):
+        jax.jit(lambda p: jaccum.check(models.plain_mean, p, B))(P)

@@ -1,0 +1,23 @@
+import jax
+import pytest
+
+import jaccum
+from tests.auto import generated
+from tests.auto.models import assert_exact, whole
+from tests.support import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:Rows meet")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_value_and_grad(seed):
+    loss, args, size, _ = generated.draw(seed)
+    assert_exact(loss, *args, size=size, tol=2e-4, has_aux=True, optimize=seed % 6 > 0)
+
+
+@pytest.mark.parametrize("seed", range(24, 30))
+def test_microbatch_and_its_derivative(seed):
+    loss, args, size, _ = generated.draw(seed)
+    split = jaccum.microbatch(loss, microbatch_size=size, out_reduction="auto")
+    got = jax.jit(jax.value_and_grad(split, has_aux=True))(*args)
+    assert_close(got, whole(loss, has_aux=True)(*args), 2e-4)

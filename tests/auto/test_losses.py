@@ -1,0 +1,326 @@
+"""Losses as people write them are exact, and their models stay in microbatches."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import jaccum
+from tests.auto import models
+from tests.auto.models import (
+    assert_exact,
+    assert_splits,
+    auto,
+    encode,
+    logits,
+    make_batch,
+    make_params,
+    shapes,
+    token_losses,
+    whole,
+)
+from tests.support import assert_close
+
+P, B = make_params(), make_batch()
+KEY = jax.random.key(3)
+
+
+def flattened(p, b):
+    z = jax.nn.log_softmax(logits(p, b)).reshape(-1, models.VOCABULARY)
+    labels, mask = b["labels"].ravel(), b["mask"].ravel()
+    return -jnp.vdot(z[jnp.arange(len(labels)), labels], mask) / mask.sum()
+
+
+def dice(p, b):
+    q, truth = jax.nn.softmax(logits(p, b)), jax.nn.one_hot(b["labels"], 5)
+    return jnp.mean(2 * (q * truth).sum((0, 1)) / (q + truth).sum((0, 1)))
+
+
+def preferences(p, b):
+    """Two views, concatenated: row `i` is not entries `2i` and `2i + 1`."""
+    both = {k: jnp.concatenate([b[k], b[k][:, ::-1]]) for k in ("tokens", "labels")}
+    scores = token_losses(p, both)[:, 0]
+    return (
+        jnp.sum(jnp.cumsum(scores) ** 2) / 99
+        + jnp.subtract(*jnp.split(scores, 2)).std()
+    )
+
+
+def time_major(p, b):
+    losses = token_losses(p, b).T.ravel()
+    return jnp.mean(jnp.diff(losses) ** 2)
+
+
+def mixed_inputs(p, b):
+    x = jax.nn.one_hot(b["tokens"], 4)
+    x = 0.7 * x + 0.3 * jnp.roll(x, 1, 0)
+    return jnp.mean(encode(p, (x - x.mean(0)) / x.std()) ** 2)
+
+
+def noisy(p, b):
+    def layer(h, given):
+        return jnp.tanh(h @ given[0]) * jax.random.bernoulli(
+            given[1], 0.8, h.shape
+        ), None
+
+    x = p["table"][b["tokens"]]
+    x += jax.random.normal(KEY, x.shape)
+    return lax.scan(layer, x, (p["layers"], jax.random.split(KEY)))[0].mean()
+
+
+def chunked(p, b):
+    """A scan over positions, which sums over rows as it goes."""
+
+    def position(total, x):
+        z = jnp.tanh(x[0]) @ p["out"]
+        losses = optax.softmax_cross_entropy_with_integer_labels(z, x[1])
+        return total + jnp.sum(losses * x[2]), None
+
+    xs = [
+        jnp.swapaxes(x, 0, 1) for x in (p["table"][b["tokens"]], b["labels"], b["mask"])
+    ]
+    return lax.scan(position, 0.0, xs)[0] / b["mask"].sum()
+
+
+LOSSES = {
+    "masked mean": models.masked_mean,
+    "z-loss": models.with_z_loss,
+    "penalty": models.with_penalty,
+    "advantages": models.advantages,
+    "in-batch negatives": models.in_batch_negatives,
+    "flattened": flattened,
+    "dice": dice,
+    "concatenated views": preferences,
+    "time-major": time_major,
+    "mixed inputs": mixed_inputs,
+    "closed-over key": noisy,
+    "chunked": chunked,
+    "first rows": lambda p, b: jnp.where(
+        jnp.arange(len(b["mask"])) < 5, token_losses(p, b).sum(1), 0
+    ).sum(),
+    "capped count": lambda p, b: jnp.sum(token_losses(p, b) / min(len(b["mask"]), 4)),
+    "top k": lambda p, b: lax.top_k(token_losses(p, b).sum(1), 5)[0].mean(),
+    "tied maxima": lambda p, b: (
+        jnp.max(token_losses(p, b) * 0 + p["scale"] * b["mask"])
+        + jnp.tanh(token_losses(p, b)).max()
+    ),
+    "jitted": jax.jit(models.with_z_loss),
+    "checkpointed": jax.checkpoint(models.masked_mean),
+    "in a branch": lambda p, b: lax.cond(
+        p["scale"] < 9, models.plain_mean, lambda p, b: p["scale"], p, b
+    ),
+    "vmap over rows": lambda p, b: jax.vmap(models.masked_mean, (None, 0))(p, b).std(),
+    "map over rows": lambda p, b: lax.map(lambda b: models.masked_mean(p, b), b).std(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(name):
+    assert_splits(LOSSES[name])  # In microbatches of 3, 3 and 1.
+
+
+@pytest.mark.parametrize("size", [1, 7, None])
+def test_sizes(size):
+    assert_exact(models.with_penalty, size=size)
+
+
+def with_metrics(p, b):
+    z = logits(p, b)
+    right = (z.argmax(-1) == b["labels"]) & (b["mask"] > 0)
+    metrics = {"top": z.max(), "right": right.sum(), "any": right.any()}
+    metrics |= {"norm": jnp.sqrt(jnp.sum(0 * z)), "by class": z.mean((0, 1))}
+    losses = optax.softmax_cross_entropy_with_integer_labels(z, b["labels"])
+    return losses.mean(where=b["mask"] > 0), metrics
+
+
+@pytest.mark.parametrize(
+    "loss", [models.with_z_loss, models.with_penalty, models.advantages, flattened]
+)
+def test_the_model_runs_once_where_a_loss_would_do(loss):
+    def count(fun):
+        return len(shapes(fun, P, make_batch(6), primitive="tanh"))
+
+    by_hand = jaccum.value_and_grad(models.weighted, microbatch_size=2)
+    assert count(auto(loss, 2)) == count(by_hand)
+    assert count(auto(models.in_batch_negatives, 2)) > count(by_hand)
+
+
+def test_metrics_need_no_rules_and_keep_logits_in_their_microbatch():
+    assert_exact(with_metrics, has_aux=True)
+    made = shapes(auto(with_metrics, has_aux=True), P, B)
+    assert max(np.prod(x) for x in made if x[-1:] == (5,)) < 7 * 3 * 5
+
+
+@pytest.mark.parametrize("size", [3, None])
+def test_aux_comes_back_as_it_is(size):
+    def loss(p, b):
+        z = logits(p, b)
+        return z.mean(), (jnp.moveaxis(z, 0, -1), len(z), "name", jax.random.split(KEY))
+
+    (_, (z, rows, name, keys)), _ = auto(loss, size, has_aux=True)(P, B)
+    assert_close(z, loss(P, B)[1][0])
+    assert (rows, name) == (7, "name")
+    assert (keys == jax.random.split(KEY)).all()
+
+
+def test_a_loss_of_several_terms():
+    def loss(p, b):
+        rows = jaccum.reduce_loss(b["reward"] * p["scale"], reduction="sum")
+        return models.weighted(p, b) + rows + jnp.std(logits(p, b))
+
+    value, grads = auto(loss)(P, B)
+    assert_close(value, loss(P, B))
+    assert_close(grads, whole(lambda p, b: loss(p, b).value)(P, B)[1])
+
+
+def test_state_is_the_whole_batchs():
+    def loss(p, b, state):
+        z = logits(p, b)
+        new = {"mean": 0.9 * state["mean"] + 0.1 * z.mean((0, 1)), "n": state["n"] + 1}
+        return jnp.mean((z - state["mean"]) ** 2), new, z.min()
+
+    state = {"mean": jnp.ones(5), "n": 2}
+    value, grads = auto(loss, state_argnum=2, has_aux=True)(P, B, state)
+    assert_close(value, loss(P, B, state))
+    assert_close(grads, jax.grad(lambda p: loss(p, B, state)[0])(P))
+
+
+def test_batch_axes():
+    def loss(p, b, weights):
+        b = b | {"mask": b["mask"].T * weights[None]}
+        return models.masked_mean(p, b)
+
+    axes = {"tokens": 0, "labels": 0, "mask": -1, "reward": None}, None
+    args = P, B | {"mask": B["mask"].T}, jnp.arange(3.0)
+    assert_splits(loss, *args, batch_argnums=(1, 2), batch_axes=axes)
+
+
+@pytest.mark.parametrize("wrap", [lambda k: k, jax.random.key_data])
+def test_listed_keys_differ_by_row_and_agree_between_passes(wrap):
+    def loss(w, x, key):
+        first, second = jax.random.split(key)
+        noise, shift = jax.random.normal(first, x.shape), jax.random.normal(second)
+        return jnp.std(w * (x + noise) + shift), (noise, x * 0 + shift)
+
+    x = jnp.arange(7.0)
+    grad_fn = auto(loss, 2, key_argnums=2, has_aux=True)
+    (value, (noise, shift)), grad = grad_fn(jnp.ones(()), x, wrap(KEY))
+    assert (len(np.unique(noise)), len(np.unique(shift))) == (7, 1)
+    assert_close((value, grad), (jnp.std(x + noise),) * 2)
+    assert (7,) not in shapes(grad_fn, 1.0, x, wrap(KEY), primitive="random_bits")
+
+
+def test_narrow_parameters():
+    params = jax.tree.map(jnp.bfloat16, P)
+    assert_exact(models.with_penalty, params, B, tol=0.05)
+
+
+def test_complex_parameters():
+    def loss(w, x):
+        return jnp.abs(jnp.sum(jnp.exp(w * x)) * w)
+
+    assert_exact(loss, jnp.array(0.3 + 0.5j), B["reward"])
+
+
+def test_a_batch_that_is_all_padding():
+    assert_exact(models.masked_mean, P, B | {"mask": 0 * B["mask"]})
+
+
+def hard_negatives(p, b):
+    table = p["table"].astype(jnp.float32)
+    hardest = b["labels"][jnp.argsort(token_losses(p, b).sum(1))]
+    return models.masked_mean(p, b) + jnp.mean(table[hardest][:, 0, 0] * b["reward"])
+
+
+@pytest.mark.parametrize("loss", [models.in_batch_negatives, hard_negatives])
+def test_sparse(loss):
+    _, grads = auto(loss, sparse={k: k == "table" for k in P})(P, B)
+    assert isinstance(grads["table"], jaccum.IndexedSlices)
+    assert_close(jaccum.densify(grads), whole(loss)(P, B)[1])
+
+
+def test_a_penalty_on_a_sparse_table_is_refused():
+    with pytest.raises(ValueError, match=r"params\['table'\] is marked sparse"):
+        auto(models.with_penalty, sparse={k: k == "table" for k in P})(P, B)
+
+
+def test_second_derivatives():
+    def along(grad_fn):
+        return jax.jit(lambda p: jax.jvp(lambda p: grad_fn(p, B)[1], (p,), (P,))[1])(P)
+
+    def loss(p, b):
+        return jnp.std(jax.nn.silu(jax.nn.relu(logits(p, b))))
+
+    assert_close(along(auto(loss)), along(whole(loss)), 1e-4)
+
+
+@pytest.mark.parametrize("loss", [models.masked_mean, models.in_batch_negatives])
+def test_each_effect_happens_once(loss):
+    rows, totals = [], []
+
+    def noted(p, b):
+        jax.debug.callback(rows.extend, token_losses(p, b))
+        jax.debug.callback(totals.append, value := loss(p, b))
+        return value
+
+    value, _ = auto(noted)(P, B)
+    jax.effects_barrier()
+    assert (len(rows), totals) == (7, [value])
+
+
+def test_a_reference_is_written_once():
+    count = jax.new_ref(jnp.zeros(()))
+
+    def loss(p, b):
+        count[...] += b["mask"].sum()
+        return token_losses(p, b).sum() / count[...]
+
+    got = auto(loss)(P, B)
+    assert count[...] == B["mask"].sum()
+    assert_close(
+        got, whole(lambda p, b: token_losses(p, b).sum() / B["mask"].sum())(P, B)
+    )
+
+
+def test_microbatch_differentiates_its_batch_and_closure():
+    def total(wrap, p, x):
+        def fun(x):
+            h = encode(p, x - x.mean(0))
+            return {"h": h / h.std(), "top": h.max(), "rows": len(x)}
+
+        result = wrap(fun)(x)
+        return jnp.sum(result["h"] ** 3) + result["top"] * result["rows"]
+
+    def split(fun):
+        return jaccum.microbatch(
+            fun, microbatch_size=3, batch_argnums=0, out_reduction="auto"
+        )
+
+    x = P["table"][B["tokens"]]
+    grad_fn = jax.jit(jax.value_and_grad(total, (1, 2)), static_argnums=0)
+    assert_close(grad_fn(split, P, x), grad_fn(lambda f: f, P, x), 1e-4)
+    made = shapes(lambda *args: grad_fn(split, *args), P, x, primitive="tanh")
+    assert {shape[0] for shape in made} == {1, 3}
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"aux_reduction": "sum"}, {"transform": jnp.sign}, {"skip_empty": True}],
+    ids=lambda option: next(iter(option)),
+)
+def test_options_that_need_microbatches_of_their_own_are_refused(option):
+    with pytest.raises(ValueError, match=f"`{next(iter(option))}`.*auto"):
+        auto(with_metrics, has_aux=True, **option)
+
+
+def test_a_loss_that_takes_one_number_of_rows_is_refused():
+    with pytest.raises(ValueError, match="batch_argnums"):
+        auto(lambda p, b, r: jnp.vdot(token_losses(p, b)[:, 0], r))(P, B, B["reward"])
+
+
+@pytest.mark.parametrize("size", [3, None])
+def test_a_loss_that_is_no_scalar_is_refused(size):
+    with pytest.raises(TypeError, match="must be a scalar"):
+        auto(token_losses, size)(P, B)

@@ -1,0 +1,89 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from tests.auto.models import make_batch
+from tests.support import assert_close, assert_same
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+import jaccum.nnx  # noqa: E402 - it needs Flax.
+
+B = make_batch()
+
+
+class Model(nnx.Module):
+    def __init__(self, rate=0.0):
+        rngs = nnx.Rngs(0)
+        self.embed, self.drop = nnx.Embed(5, 4, rngs=rngs), nnx.Dropout(rate, rngs=rngs)
+        self.attend = nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
+
+    def __call__(self, tokens):
+        return self.drop(self.attend(self.embed(tokens)))
+
+
+def loss(model, b):
+    pooled = jnp.sum(model(b["tokens"]) * b["mask"][:, :, None], 1)
+    return jnp.mean(jnp.sin(model.norm(pooled)) * b["reward"][:, None]), pooled
+
+
+def arrays(*objects):
+    leaves = jax.tree.leaves(nnx.state(objects))
+    return [x for x in leaves if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+
+
+def test_value_gradient_and_statistics_are_the_whole_batchs():
+    ours, theirs = Model(), Model()
+    options = {"microbatch_size": 3, "has_aux": True, "reduction": "auto"}
+    got = jaccum.nnx.value_and_grad(loss, **options)(ours, B)
+    assert_close(got, nnx.jit(nnx.value_and_grad(loss, has_aux=True))(theirs, B), 1e-4)
+    assert_close(arrays(ours), arrays(theirs))
+
+
+def test_train_step():
+    ours, theirs = Model(), Model()
+    optimizers = [
+        nnx.Optimizer(x, optax.sgd(0.1), wrt=nnx.Param) for x in (ours, theirs)
+    ]
+    options = {"microbatch_size": 3, "has_aux": True, "reduction": "auto"}
+    jaccum.nnx.train_step(loss, **options)(ours, optimizers[0], B)
+    optimizers[1].update(theirs, nnx.jit(nnx.grad(loss, has_aux=True))(theirs, B)[0])
+    assert_close(arrays(ours), arrays(theirs), 1e-4)
+
+
+def test_a_stream_differs_by_row_and_call_and_not_by_pass():
+    def dropped(model, x):
+        kept = model.drop(x)
+        return jnp.std(kept * model.norm.scale[0]), kept
+
+    model, x = Model(0.5), jnp.ones((6, 64))
+    options = {"microbatch_size": 2, "has_aux": True, "reduction": "auto"}
+    grad_fn = jaccum.nnx.value_and_grad(dropped, **options)
+    ((value, first), grads), ((_, second), _) = grad_fn(model, x), grad_fn(model, x)
+    assert len(np.unique(np.concatenate([first, second]), axis=0)) == 12
+    assert_close((value, grads["norm"]["scale"][0]), (first.std(),) * 2)
+
+
+def test_check_finds_the_line_and_changes_nothing():
+    model = Model()
+    before = arrays(model)
+    assert jaccum.nnx.check(loss, model, B, has_aux=True, reduction="auto") < 1e-4
+    line = inspect.getsourcelines(loss)[1] + 2
+    with pytest.raises(ValueError, match=f"rows meet at .*test_nnx.py:{line}"):
+        jaccum.nnx.check(loss, model, B, has_aux=True, aux_reduction="concat")
+    assert_same(arrays(model), before)
+
+
+def test_check_says_to_turn_dropout_off():
+    def mean(model, b):
+        return jnp.mean(model(b["tokens"]) ** 2)
+
+    model = Model(0.5)
+    with pytest.raises(ValueError, match="Turn the randomness off"):
+        jaccum.nnx.check(mean, model, B)
+    model.eval()
+    assert jaccum.nnx.check(mean, model, B) < 1e-5

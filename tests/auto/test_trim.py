@@ -1,0 +1,107 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaccum
+from tests.auto import models
+from tests.auto.models import assert_exact, auto, make_params, shapes, whole
+from tests.support import assert_close, make_mesh
+
+P = make_params() | {"positions": jnp.sin(jnp.arange(32.0)).reshape(8, 4)}
+LENGTHS = np.array([1, 8, 2, 4, 2, 1, 3, 7, 4, 2, 2, 1, 5])
+B = models.make_batch(13, length=8) | {
+    "mask": np.float32(np.arange(8) < LENGTHS[:, None])
+}
+TRIM = jaccum.Trim(lambda b: b["mask"], halvings=2)
+KEY = jax.random.key(0)
+
+
+def hidden(p, b):
+    x = p["table"][b["tokens"]] + p["positions"][: b["tokens"].shape[1]][None]
+    return models.encode(p, jnp.cumsum(x, 1)) * b["mask"][:, :, None]
+
+
+def noisy(p, b):
+    h = hidden(p, b)
+    keys = jax.random.split(KEY, len(h))
+    each = jax.vmap(lambda key: jax.random.normal(key, h.shape[1:]))(keys)
+    noise = each + jax.random.normal(KEY, h.shape) + jax.random.normal(KEY, h.shape[1:])
+    return jnp.mean((h * noise) ** 2)
+
+
+def whitened(p, b):
+    weights = b["tokens"] - b["tokens"].mean(0)[None]
+    return jnp.std(hidden(p, b).sum(-1).ravel() * weights.ravel())
+
+
+LOSSES = {
+    "masked mean": lambda p, b: jnp.sum(hidden(p, b) ** 2) / b["mask"].sum(),
+    "mean over positions": lambda p, b: jnp.mean(hidden(p, b) ** 2),
+    "mean of means": lambda p, b: jnp.std(hidden(p, b).mean(1)),
+    "by position": lambda p, b: jnp.sum(hidden(p, b).sum(0) ** 2) / 99,
+    "penalty on positions": lambda p, b: (
+        jnp.std(hidden(p, b)) + jnp.sum(p["positions"][: b["mask"].shape[1]] ** 2)
+    ),
+    "closed-over key": noisy,
+    "early results": whitened,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(name):
+    assert_exact(LOSSES[name], P, B, size=2, trim=TRIM)
+    made = shapes(auto(LOSSES[name], 2, trim=TRIM), P, B, primitive="tanh")
+    assert {shape[:2] for shape in made} == {(8, 2), (4, 4), (2, 8), (1, 8)}
+
+
+def test_padding_on_the_left_and_results_at_full_length():
+    def loss(p, b):
+        z = models.logits(p, b) * b["mask"][:, :, None]
+        z *= jax.random.normal(KEY, z.shape)
+        return jnp.std(z.mean(0)), z
+
+    batch = B | {"mask": B["mask"][:, ::-1]}
+    trim = jaccum.Trim(lambda b: b["mask"], halvings=1, side="left")
+    assert_exact(loss, P, batch, size=2, trim=trim, has_aux=True)
+
+
+def test_microbatch():
+    def total(wrap, p):
+        return jnp.sum(
+            wrap(lambda p, b: hidden(p, b) / b["mask"].sum(0)[:, None])(p, B) ** 2
+        )
+
+    def split(fun):
+        return jaccum.microbatch(
+            fun, microbatch_size=2, out_reduction="auto", trim=TRIM
+        )
+
+    grad_fn = jax.jit(jax.value_and_grad(total, 1), static_argnums=0)
+    assert_close(grad_fn(split, P), grad_fn(lambda f: f, P))
+
+
+def test_a_window_on_a_mesh():
+    loss, batch = LOSSES["mean over positions"], jax.tree.map(lambda x: x[:12], B)
+    tx = jaccum.accumulate(optax.sgd(1.0), 1, axis_name="data")
+    step = jaccum.train_step(loss, tx, microbatch_size=2, reduction="auto", trim=TRIM)
+    with jax.set_mesh(make_mesh(data=2)):
+        params = step(P, step.init(P), batch)[0]
+    assert_close(params, optax.tree.sub(P, whole(loss)(P, batch)[1]))
+
+
+def test_positions_that_are_merged_where_rows_meet_are_not_trimmed():
+    def loss(p, b):
+        return jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2)
+
+    with pytest.warns(UserWarning, match=r"test_trim.py:\d+.*cuts nothing"):
+        assert_exact(loss, P, B, size=2, trim=TRIM)
+
+
+def test_a_model_that_takes_one_length_is_refused():
+    def loss(p, b):
+        return jnp.std(p["table"][b["tokens"]] + p["positions"])
+
+    with pytest.raises(ValueError, match=r"args\[1\]\['tokens'\].*`axes`"):
+        auto(loss, 2, trim=TRIM)(P, B)
