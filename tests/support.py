@@ -118,3 +118,12 @@ def assert_same(actual, expected):
 def memory_spaces(fun, *args):
     """Where `fun` puts its results. JAX 0.10's CPU back end has it in types alone."""
     return {x.memory_space for x in jax.make_jaxpr(fun)(*args).out_avals}
+
+
+def pretend(monkeypatch, platform):
+    """Runs another back end's branches on this one."""
+
+    def choose(*args, default, **branches):
+        return branches.get(platform, default)(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)

@@ -62,6 +62,7 @@ def _product_jvp(
     return _product(x, weight), weight * jnp.where(weight == 0, 0, dx) + dweight * slope
 
 
+@jax.jit(inline=True)  # Traced once for each shape, and not for each leaf.
 def weigh(x: Array, weight: Array) -> Array:
     """`weight * x` in at least float32. At weight 0 it is zero, even for NaN."""
     wide = at_least_float32(x.dtype)

@@ -42,6 +42,9 @@ class Targets(NamedTuple):
     def summed(self) -> set[int]:
         return {*self.shared} - {*self.maxima}
 
+    def also(self, shared: int) -> "Targets":
+        return self._replace(shared=[*self.shared, shared])
+
     def of(self, result: Result) -> Cotangents:
         chosen, outputs = result.terms, result.outputs
         chosen = chosen if self.outputs is None else [outputs[i] for i in self.outputs]

@@ -142,9 +142,11 @@ def needs(
     whole = frozenset().union(*(x.labels for x in passes.values() if rules))
     # The backward pass as a whole has to speak for a rule that cannot be read alone.
     instead = _kinds(whole) | ({Kind.UNCLEAR} if linearity.offsets(whole) else set())
+    # It also shows what reaches no gradient that was asked for.
+    possible = {*Kind} if instead - {Kind.NONLINEAR} else instead
     by_kind: dict[Kind, str] = {}
     for name, kinds in rules:
-        for kind in instead if Kind.UNTRACEABLE in kinds else kinds:
+        for kind in instead if Kind.UNTRACEABLE in kinds else kinds & possible:
             by_kind.setdefault(kind, name)
 
     def first(*kinds: Kind) -> str | None:

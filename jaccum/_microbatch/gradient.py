@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import PyTree, Total
@@ -19,6 +19,7 @@ from jaccum._microbatch.empties import Totals
 from jaccum._microbatch.mesh import Replica
 from jaccum._microbatch.method import Problem
 from jaccum._microbatch.parameters import Parameter
+from jaccum._microbatch.penalties import Penalties
 from jaccum._microbatch.prepare import prepare
 from jaccum._microbatch.tallies import Tally
 
@@ -45,6 +46,8 @@ def _sum(
     tables = {x.position: x.name for x in params if x.sparse}
     targets = Targets(positions, tables, {x.position for x in params if x.keep_max})
     prepared = prepare(call, targets, {*positions})
+    if prepared.penalties:
+        params = [*params, parameters.extra(len(prepared.inputs.shared) - 1)]
     keeper, types = state.keeper(call, prepared.model), prepared.full.result
 
     def on_replica(replica: Replica, given: Mapping[int, Array]) -> PyTree:
@@ -60,6 +63,8 @@ def _sum(
         ]
         sums = parameters.shard(params, sums, replica.axes, into)
         totals = summing.run(replica, prepared.passes, how, sums, tallies, keeper)
+        if prepared.penalties:
+            totals = _with_penalties(prepared.penalties, problem, totals)
         with jax.named_scope("jaccum.reduce"):
             common, own = reduce(problem, totals)
             values, own_values = _tallies.finish(tallies, totals.outputs, replica.axes)
@@ -76,6 +81,19 @@ def _sum(
     return tuple(value) if len(value) > 1 else loss, common, own
 
 
+def _with_penalties(penalties: Penalties, problem: Problem, totals: Totals) -> Totals:
+    replica, (*sums, cotangents) = problem.replica, totals.grads
+    scale = jnp.ones((), jnp.float32) / lax.axis_size(replica.axes)
+    if problem.window is not None and problem.terms[0].rule == "mean":
+        total = mapped.psum(totals.outputs[0].weight, replica.axes)
+        scale *= jnp.where(jnp.isfinite(total), total, 0).astype(scale.dtype)
+    by_position = {
+        x.position: total for x, total in zip(problem.params, sums, strict=False)
+    }
+    added = penalties.add(by_position, cotangents, scale, replica.plan, replica.inputs)
+    return totals._replace(grads=list(added.values()))
+
+
 def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
     params, replicas = parameters.find(call), call.replicas
 
@@ -83,7 +101,7 @@ def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
         problem: Problem, totals: Totals
     ) -> tuple[dict[int, Gradient], dict[int, Array]]:
         joined, unjoined = {}, {}
-        parts = zip(params, problem.rules, totals.grads, strict=True)
+        parts = zip(params, problem.rules, totals.grads, strict=False)
         for i, (x, rule, total) in enumerate(parts):
             axes = replicas.axes
             if isinstance(rule, rules.Sum):

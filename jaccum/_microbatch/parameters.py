@@ -103,6 +103,12 @@ def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
     return found
 
 
+def extra(position: int) -> Parameter:
+    """A float32 parameter of the loop's own, which is no leaf of argument 0."""
+    place, dtype = placement.Place(None, jax.memory.Space.Device), jnp.dtype("float32")
+    return Parameter("", -1, position, False, False, dtype, dtype, place)
+
+
 def _warn_of_python_floats(
     params: object, names: list[str], frozen: Sequence[bool] | None
 ) -> None:

@@ -1,19 +1,20 @@
 """All that a call traces before it runs: the model, its derivative and its rules."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 
 from jaccum._base import mapped
 from jaccum._base.types import Axes
-from jaccum._microbatch import advice, by_length, custom_rules, views
+from jaccum._microbatch import advice, by_length, custom_rules, penalties, views
 from jaccum._microbatch import plan as _plan
 from jaccum._microbatch.backward import Backward, Targets
 from jaccum._microbatch.call import Call, Inputs
 from jaccum._microbatch.custom_rules import Rule
 from jaccum._microbatch.model import Model
+from jaccum._microbatch.penalties import Penalties
 from jaccum._microbatch.plan import Plan, Shape
 from jaccum._microbatch.tracing import Tracing
 from jaccum._microbatch.views import View
@@ -27,6 +28,7 @@ class Prepared(NamedTuple):
     Attributes:
         inputs: The call's, with the arrays that `fun` closes over among the shared.
         passes: For each shape, the derivative, if its targets were known.
+        penalties: What is differentiated after the loop. Its taps are the last target.
         rules: The custom derivative rules that may not be linear.
     """
 
@@ -34,7 +36,8 @@ class Prepared(NamedTuple):
     inputs: Inputs
     model: Model
     passes: dict[Shape, Backward]
-    rules: list[Rule]
+    penalties: Penalties | None
+    rules: Sequence[Rule] = ()
 
     @property
     def full(self) -> Backward:
@@ -52,13 +55,13 @@ def prepare(call: Call, targets: Targets | None, varied: Collection[int]) -> Pre
     errors = []
     for view in views.candidates(replicas):
         try:
-            tracing, model, passes = _trace(call, inputs, plan, view, targets)
+            tracing, prepared = _trace(call, inputs, plan, view, targets)
         except Warning:
             raise
         except Exception as error:
             errors.append(error)
             continue
-        prepared = Prepared(plan, tracing.snapshot(), model, passes, [])
+        model, passes = prepared.model, prepared.passes
         advice.warn_of_slips(call, plan, model, tracing.changed)
         if (
             call.settings.optimize
@@ -93,14 +96,19 @@ def prepare(call: Call, targets: Targets | None, varied: Collection[int]) -> Pre
 
 def _trace(
     call: Call, inputs: Inputs, plan: Plan, view: View, targets: Targets | None
-) -> tuple[Tracing, Model, dict[Shape, Backward]]:
-    def trace() -> tuple[Tracing, Model, dict[Shape, Backward]]:
+) -> tuple[Tracing, Prepared]:
+    def trace() -> tuple[Tracing, Prepared]:
         tracing = Tracing(call, inputs, plan, view)
         dense = {*range(len(inputs.shared))} - {*(targets.tables if targets else ())}
         hoists = call.settings.optimize and plan.count > 1
         model = tracing.model(dense if hoists else None)
-        passes = {x: Backward(model, x, targets) for x in plan.shapes if targets}
-        return tracing, model, passes
+        given, own, found = tracing.snapshot(), targets, None
+        hoists = hoists and targets and call.settings.transform is None
+        if hoists and (found := penalties.split_off(model, targets)):
+            model, own = found.model, targets.also(len(given.shared))
+            given.shared.append(found.taps)
+        passes = {x: Backward(model, x, own) for x in plan.shapes if own}
+        return tracing, Prepared(plan, given, model, passes, found)
 
     return _as_mapped(view, trace)
 

@@ -8,7 +8,8 @@ Casts under `jax.checkpoint` stay: the model has asked to trade their time for m
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,12 +20,16 @@ from jaccum._base.types import ArrayTree, DType, Leaf
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
+_Known = dict[int, list[set[str]]]
 
-class Copies(NamedTuple):
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Copies:
     """An array's narrow copies by dtype name, and whether it is differentiated."""
 
     narrow: dict[str, Array]
-    differentiated: bool = False
+    differentiated: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @jax.custom_jvp
@@ -45,7 +50,7 @@ def _narrowing(eqn: Equation) -> DType:
     return dtype.name if plain and dtype.itemsize < old.dtype.itemsize else None
 
 
-def _wants(program: Program) -> dict[Variable, set[str]]:
+def _wants(program: Program, known: _Known) -> dict[Variable, set[str]]:
     """For each variable, the dtypes that it is cast to, or a rearrangement of it is."""
     wants = collections.defaultdict(set)
     for eqn in reversed(program.equations):
@@ -55,9 +60,9 @@ def _wants(program: Program) -> dict[Variable, set[str]]:
         elif primitives.rearranges(eqn):
             found = [set().union(*(wants[x] for x in eqn.outvars))]
         elif jaxprs.is_call(eqn):
-            found = wanted(jaxprs.body(eqn))
+            found = wanted(jaxprs.body(eqn), known)
         elif scan := jaxprs.as_scan(eqn):
-            found = wanted(jaxprs.body(eqn))
+            found = wanted(jaxprs.body(eqn), known)
             for i in range(scan.num_consts, scan.num_consts + scan.num_carry):
                 found[i] = set()
         for atom, dtypes in zip(eqn.invars, found, strict=False):
@@ -66,16 +71,30 @@ def _wants(program: Program) -> dict[Variable, set[str]]:
     return wants
 
 
-def wanted(program: Program) -> list[set[str]]:
+def wanted(program: Program, known: _Known | None = None) -> list[set[str]]:
     """For each input, the names of the narrower dtypes that `program` casts it to."""
-    wants = _wants(program)
-    return [wants[x] for x in program.inputs]
+    known = {} if known is None else known
+    if id(program.equations) not in known:
+        wants = _wants(program, known)
+        known[id(program.equations)] = [wants[x] for x in program.inputs]
+    return list(known[id(program.equations)])
+
+
+class _Caches(NamedTuple):
+    """What is known of the bodies, which several layers may share."""
+
+    wanted: _Known
+    jitted: dict[int, Callable[..., list[Array]]]
 
 
 def run(
-    program: Program, args: Sequence[Leaf], given: Mapping[int, Copies]
+    program: Program,
+    args: Sequence[Leaf],
+    given: Mapping[int, Copies],
+    caches: _Caches | None = None,
 ) -> list[Leaf]:
     """Runs `program`, with the `given` copies of some inputs in place of its casts."""
+    caches = caches or _Caches({}, {})
     env, none = program.environment(args), Copies({})
     copies = {program.inputs[i]: x for i, x in given.items()}
     for eqn in program.equations:
@@ -94,30 +113,41 @@ def run(
             outputs = jaxprs.bind(eqn, inputs)
             moved = {k: jaxprs.bind(eqn, [x]) for k, x in held[0].narrow.items()}
             for i, x in enumerate(eqn.outvars):
-                copies[x] = held[0]._replace(narrow={k: moved[k][i] for k in moved})
+                copies[x] = Copies(
+                    {k: moved[k][i] for k in moved}, held[0].differentiated
+                )
         else:
-            outputs = _enter(eqn, inputs, held)
+            outputs = _enter(eqn, inputs, held, caches)
         env.update(zip(eqn.outvars, outputs, strict=True))
     return [jaxprs.read(env, x) for x in program.outputs]
 
 
-def _enter(eqn: Equation, inputs: list[Leaf], held: list[Copies]) -> list[Leaf]:
+def _enter(
+    eqn: Equation, inputs: list[Leaf], held: list[Copies], caches: _Caches
+) -> list[Leaf]:
     scan = jaxprs.as_scan(eqn)
     if not (scan or jaxprs.is_call(eqn)):
         return jaxprs.bind(eqn, inputs)
     body = jaxprs.body(eqn)
-    if not any(x.narrow.keys() & y for x, y in zip(held, wanted(body), strict=True)):
+    if not any(
+        x.narrow.keys() & y
+        for x, y in zip(held, wanted(body, caches.wanted), strict=True)
+    ):
         return jaxprs.bind(eqn, inputs)
     if not scan:
+        block = jax.jit(lambda inputs, held: run(body, inputs, held, caches))
         with jaxprs.context(eqn):
-            return run(body, inputs, dict(enumerate(held)))
+            block = caches.jitted.setdefault(id(body.equations), block)
+            return block(inputs, dict(enumerate(held)))
     a, b = scan.num_consts, scan.num_consts + scan.num_carry
 
     def step(carry: list[Leaf], sliced: ArrayTree) -> ArrayTree:
         xs, narrow = sliced
-        layers = [x._replace(narrow=y) for x, y in zip(held[b:], narrow, strict=True)]
+        layers = [
+            Copies(y, x.differentiated) for x, y in zip(held[b:], narrow, strict=True)
+        ]
         given = [*held[:a], *[Copies({})] * len(carry), *layers]
-        outputs = run(body, [*inputs[:a], *carry, *xs], dict(enumerate(given)))
+        outputs = run(body, [*inputs[:a], *carry, *xs], dict(enumerate(given)), caches)
         return outputs[: len(carry)], outputs[len(carry) :]
 
     xs = inputs[b:], [x.narrow for x in held[b:]]

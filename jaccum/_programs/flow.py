@@ -38,19 +38,26 @@ class Flow:
         return predicate | union(cases)
 
     def run(self, program: Program, inputs: Sequence[Labels]) -> list[Labels]:
+        """The labels of a program's outputs."""
+        env = self.environment(program, inputs)
+        return [self._read(env, x) for x in program.outputs]
+
+    def environment(
+        self, program: Program, inputs: Sequence[Labels]
+    ) -> dict[Variable, Labels]:
+        """The labels of all its variables."""
         env = {x: self.constant(value) for x, value in program.constants.items()}
         env.update(zip(program.inputs, inputs, strict=True))
-
-        def read(x: Variable) -> Labels:
-            return self.constant(x.val) if jaxprs.is_literal(x) else env[x]
-
         for eqn in program.equations:
-            operands = list(map(read, eqn.invars))
+            operands = [self._read(env, x) for x in eqn.invars]
             env.update(zip(eqn.outvars, self.step(eqn, operands), strict=True))
             for x in jaxprs.variables(eqn.invars) if eqn.effects else ():
                 if jaxprs.is_reference(x):  # Any operand may have been written to it.
                     env[x] = union(operands)
-        return list(map(read, program.outputs))
+        return env
+
+    def _read(self, env: dict[Variable, Labels], x: Variable) -> Labels:
+        return self.constant(x.val) if jaxprs.is_literal(x) else env[x]
 
     def step(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
         if jaxprs.passes_operands(eqn):

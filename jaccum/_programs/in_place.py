@@ -5,7 +5,7 @@ not recognized runs as it is, and its result is added afterwards.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jaccum._rows.slices import widen
 
 _SUM = rules.Sum()
 _NOTHING = object()  # In place of a loop's accumulator, which the sum has taken over.
+
+_Rewritten = tuple[list[Array | None], dict[int, Array], dict[int, Array]]
 
 
 def run(
@@ -63,6 +65,10 @@ class _Adder:
     reduced: bool
     # With `reduced`, the terms of each sum that wait to be added together.
     pooled: dict[int, Array] = dataclasses.field(default_factory=dict)
+    # The jitted rewrites of the bodies that several calls share.
+    rewritten: dict[Hashable, Callable[..., _Rewritten]] = dataclasses.field(
+        default_factory=dict
+    )
 
     def run(
         self, program: Program, args: Sequence[Leaf], routes: Mapping[int, Route]
@@ -139,7 +145,11 @@ class _Adder:
         with jaxprs.context(eqn):
             if jaxprs.is_call(eqn) or remat:
                 inputs = _barrier(inputs) if remat and remat["prevent_cse"] else inputs
-                return self.run(jaxprs.body(eqn), inputs, routes)
+                shared = found.is_shared(eqn) and all(
+                    x.is_static for x in routes.values()
+                )
+                call = self._call if shared else self.run
+                return call(jaxprs.body(eqn), inputs, routes)
             if scan := jaxprs.as_scan(eqn):
                 return self._scan(eqn, scan, inputs, routes, found)
             route, flagged = (
@@ -165,6 +175,43 @@ class _Adder:
                 if route.in_blocks and route.has_parts(starts):
                     return [self.add(route.part(starts), x)]
         return jaxprs.bind(eqn, inputs)
+
+    def _call(
+        self, body: Program, inputs: list[Leaf], routes: Mapping[int, Route]
+    ) -> list[Leaf]:
+        """Like `run`, but layers that share a block share its rewrite too."""
+        keys = list(dict.fromkeys(x.key for x in routes.values()))
+        own = {i: x.renumbered(keys.index(x.key)) for i, x in routes.items()}
+        carried = [i for i, x in enumerate(inputs) if x is _NOTHING]
+
+        def block(
+            inputs: list[Leaf],
+            sums: dict[int, Array],
+            pooled: dict[int, Array],
+            weight: Array | None,
+        ) -> _Rewritten:
+            adder = _Adder(
+                dict(sums), weight, self.reduced, dict(pooled), self.rewritten
+            )
+            given = [_NOTHING if i in carried else x for i, x in enumerate(inputs)]
+            return adder.run(body, given, own), adder.sums, adder.pooled
+
+        key = (
+            id(body.equations),
+            *carried,
+            *((i, x.signature()) for i, x in own.items()),
+        )
+        outputs, sums, pooled = self.rewritten.setdefault(key, jax.jit(block))(
+            [None if x is _NOTHING else x for x in inputs],
+            *(
+                {i: d[k] for i, k in enumerate(keys) if k in d}
+                for d in (self.sums, self.pooled)
+            ),
+            self.weight,
+        )
+        self.sums |= {keys[i]: x for i, x in sums.items()}
+        self.pooled |= {keys[i]: x for i, x in pooled.items()}
+        return outputs
 
     def _product(
         self, product: Fun, eqn: Equation, route: Route, a: Array, b: Array

@@ -4,6 +4,7 @@ A jaxpr's fields are not stable, so only this package reads them. Importing it t
 none of them.
 """
 
+import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -196,6 +197,12 @@ def body(eqn: Equation) -> Program:
 
 def is_call(eqn: Equation) -> bool:
     return name(eqn) in ("jit", "closed_call", "eval_jaxpr")
+
+
+def count_bodies(program: Program) -> collections.Counter[int]:
+    """How many calls have each body, by the `id` of its equations."""
+    calls = (x for x in program.equations if is_call(x) or remat_options(x))
+    return collections.Counter(id(body(x).equations) for x in calls)
 
 
 def is_branch(eqn: Equation) -> bool:

@@ -17,6 +17,7 @@ ROWS = "rows"  # It has values from each row.
 _ONE_ROW = "one row"
 _STATISTIC = "statistic"  # It comes from a scalar that the rows were reduced to.
 _STRETCHED = "stretched"  # A lone row was broadcast to the size of the batch.
+_BEHIND = "behind"  # It has just got a new axis in front of its rows.
 OWN_KEY = "own key"  # It comes from a key that differs by microbatch.
 FROM_BATCH = frozenset({ROWS, _ONE_ROW, _STATISTIC})
 
@@ -124,7 +125,10 @@ class _Slips(flow.Flow):
             labels = _as(labels, ROWS, _STATISTIC)
         elif name in _SELECTIONS and shapes[0][:1] == (self._rows,) != shape[:1]:
             labels = _as(labels, ROWS, _ONE_ROW)
-        if self._rows == 1 and shape[:1] == (self._batch,) and name not in _PRODUCTS:
+        labels -= {_BEHIND}
+        if name == "broadcast_in_dim" and 0 not in eqn.params["broadcast_dimensions"]:
+            labels |= {_BEHIND} if ROWS in labels else set()
+        elif self._rows == 1 and shape[:1] == (self._batch,) and name not in _PRODUCTS:
             labels |= self._broadcast(eqn, operands, shapes)
         elif _STRETCHED in labels:
             labels -= {_STRETCHED}
@@ -135,10 +139,9 @@ class _Slips(flow.Flow):
     ) -> set[Hashable]:
         """Follows a lone row into a result that has the batch's number of rows."""
         pairs, name = list(zip(operands, shapes, strict=True)), jaxprs.name(eqn)
-        lone = any(ROWS in x and shape[:1] == (1,) for x, shape in pairs)
+        lone = any(x & {ROWS, _BEHIND} == {ROWS} and s[:1] == (1,) for x, s in pairs)
         if name == "broadcast_in_dim":
-            stays = tuple(eqn.params["broadcast_dimensions"][:1]) == (0,)
-            return {_STRETCHED} if lone and stays else set()
+            return {_STRETCHED} if lone else set()
         if not (lone or any(_STRETCHED in x for x in operands)):
             return set()
         unsplit = (

@@ -7,13 +7,14 @@ and gives each term a `Route` into its sum, so that the steps need not run.
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaccum._base import mapped
 from jaccum._base.types import DType, Fun, Leaf, Shaped
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
@@ -49,6 +50,20 @@ class Route:
     def is_direct(self) -> bool:
         in_order = self.order == tuple(range(len(self.order)))
         return in_order and not self.starts and not self.prepare
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it holds no function or array, so that `signature` says it all."""
+        traced = any(isinstance(x, Array) for x in self.starts.values())
+        return not (self.prepare or self.constrain or traced)
+
+    def signature(self) -> Hashable:
+        starts = tuple(sorted(self.starts.items()))
+        fields = self.whole, self.order, starts, self.in_blocks, self.added_in
+        return self.key, self.like, *fields
+
+    def renumbered(self, key: int) -> Self:
+        return dataclasses.replace(self, key=key, like=jax.typeof(self.like))
 
     def after(self, step: Fun) -> Self:
         """The route of `x`, if this one is that of `step(x)`."""
@@ -99,6 +114,7 @@ class Terms:
         self._makers = {x: eqn for eqn in equations for x in eqn.outvars}
         atoms = [*program.outputs, *(x for eqn in equations for x in eqn.invars)]
         self._uses = collections.Counter(jaxprs.variables(atoms))
+        self._bodies = jaxprs.count_bodies(program)
         self.routes: dict[Variable, list[Route]] = {}
         self.literals: list[tuple[Leaf, Route]] = []
         self.skipped: set[int] = set()
@@ -109,6 +125,10 @@ class Terms:
     def only_route(self, x: Variable) -> Route | None:
         """The route of a term that nothing else reads, so that it need not exist."""
         return self.routes[x][0] if x in self.routes and self._uses[x] == 1 else None
+
+    def is_shared(self, eqn: Equation) -> bool:
+        """Whether another call has the same body."""
+        return self._bodies[id(jaxprs.body(eqn).equations)] > 1
 
     def is_zero(self, x: Variable) -> bool:
         if jaxprs.is_literal(x):
@@ -173,7 +193,7 @@ class Terms:
 
 def is_plain(eqn: Equation, route: Route) -> bool:
     """Whether `eqn` works on arrays that are typed for the mesh of the sum."""
-    mesh = jax.typeof(route.like).sharding.mesh
+    mesh = mapped.type_of(route.like).sharding.mesh
     types = (getattr(x.aval, "sharding", None) for x in (*eqn.invars, *eqn.outvars))
     return all(
         x is None or x.mesh.empty or x.mesh.explicit_axes == mesh.explicit_axes

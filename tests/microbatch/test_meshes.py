@@ -174,3 +174,62 @@ def test_the_parameters_mesh_keeps_a_host_batchs_rows_in_place():
         jax.device_put(W, shardings[0]), X
     )
     assert {c.kind for c in hlo.collectives(lowered.compile())} == {"all-reduce"}
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_microbatch_sums_the_replicas_of_a_narrow_gradient_in_float32(checked):
+    total = jaccum.microbatch(
+        lambda w, x: jnp.sum(x * jnp.float32(w)),
+        microbatch_size=1,
+        out_reduction="sum",
+        axis_name="data",
+    )
+    grad, x = jax.grad(total), np.float32([256, 0.5, -256, 0] * 2)
+    if checked:
+        grad = jax.shard_map(grad, in_specs=(P(), P("data")), out_specs=P())
+    with jax.set_mesh(support.make_mesh(data=4)):
+        assert jax.jit(grad)(np.ones((), jnp.bfloat16), x) == 1
+
+
+@pytest.mark.parametrize("spec", [None, P("data")])
+def test_a_bfloat16_sum_crosses_beside_a_model_axis(spec):
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x: jnp.mean((x @ w) ** 2),
+        microbatch_size=2,
+        axis_name="data",
+        dtype=jnp.bfloat16,
+        grad_sharding=spec,
+    )
+    with jax.set_mesh(support.make_mesh(data=2, model=2)):
+        args = np.ones((4, 4), "float32"), np.ones((8, 4), "float32")
+        grad = grad_fn(*jax.device_put(args, (P(None, "model"), P("data"))))[1]
+    assert (np.asarray(grad) == 2).all()
+
+
+@EXPLICIT
+def test_replicas_skip_together_beside_a_model_axis(explicit):
+    """One that skipped alone would leave the rest in the compiler's collectives."""
+
+    def masked(w, batch, calls):
+        h = batch[0] @ w
+        h = h * h.sum(-1, keepdims=True) if explicit else h * jnp.roll(h, 1, -1)
+        return jaccum.reduce_loss(jnp.sin(h), batch[1]), calls + 1, batch[0][:, 0]
+
+    x, mask = X[:12].copy(), np.isin(np.arange(12), [0, 1, 2, 7])
+    expected = jax.grad(lambda w: masked(w, (x, mask), 0)[0].value)(W)
+    ran = np.isin(np.arange(12), [0, 1, 2, 3, 6, 7])
+    x[~ran] = np.nan
+    grad_fn = jaccum.value_and_grad(
+        masked,
+        microbatch_size=2,
+        axis_name="data",
+        skip_empty=True,
+        state_argnum=2,
+        state_reduction="sum",
+        has_aux=True,
+        aux_reduction="concat",
+    )
+    with jax.set_mesh(support.make_mesh(explicit, data=2, model=2)):
+        args = jax.device_put((W, (x, mask)), (P(None, "model"), P("data")))
+        (_, calls, rows), grad = grad_fn(*args, 0)
+    assert_close((grad, calls, rows), (expected, 3, np.where(ran, x[:, 0], 0)), 1e-3)

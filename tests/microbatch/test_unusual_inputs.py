@@ -126,3 +126,51 @@ def test_one_axis_is_mapped_and_one_is_not():
         grads = jax.jit(mapped)(W, x)[1]
     expected = jax.jit(jax.grad(lambda w: loss(w, x).value))(W)
     np.testing.assert_allclose(grads, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("max", [3, 1.5, True]),
+        ("min", [1, 0.5, False]),
+        ("sum", [4, 2, 1]),
+        ("stack", [[3, 1], [1.5, 0.5], [True, False]]),
+    ],
+)
+def test_python_numbers_in_aux(rule, expected):
+    grad_fn = jaccum.value_and_grad(
+        lambda w, x: (jnp.mean(w * x), [len(x), len(x) / 2, len(x) > 1]),
+        microbatch_size=3,
+        has_aux=True,
+        aux_reduction=rule,
+    )
+    assert [x.tolist() for x in grad_fn(jnp.ones(()), jnp.ones(4))[0][1]] == expected
+
+
+@pytest.mark.parametrize("dtype", [str, bytes, object, "datetime64[Y]"])
+def test_strings_beside_the_rows(dtype):
+    batch = {"x": jnp.array([1.0, 2, 3, 6]), "id": np.array(["2001"] * 4, dtype)}
+
+    def run(axes):
+        return jaccum.value_and_grad(
+            lambda w, b: jnp.mean(w * b["x"]), microbatch_size=2, batch_axes=axes
+        )(jnp.ones(()), batch)
+
+    assert run({"x": 0, "id": None})[1] == 3
+    with pytest.raises(TypeError, match=r"\['id'\].*`batch_axes` of None"):
+        run(0)
+
+
+@pytest.mark.parametrize("trim", [None, jaccum.Trim(lambda x: x)])
+def test_no_tracer_leaks(trim):
+    def total(w, x):
+        scale = 2 * w
+        mean = jaccum.microbatch(
+            lambda w, x: jaccum.reduce_loss(w * scale * x, x),
+            microbatch_size=1,
+            trim=trim,
+        )
+        return mean(w, x).value
+
+    with jax.checking_leaks():
+        assert jax.grad(total)(jnp.ones(()), jnp.array([[1.0, 0], [3, 0]])) == 10

@@ -242,6 +242,29 @@ def test_a_gpu_gets_a_float32_product_with_nothing_before_its_add():
     )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: jax.jit(jax.checkpoint(f))])
+def test_layers_that_share_a_block_share_its_rewrite(wrap, dtype):
+    block = wrap(lambda x, w: narrow(narrow(x, w[0]), w[1].T) + narrow(x, w[0]))
+
+    def loss(params, x):
+        for layer in [*params, params[0]]:
+            x = block(x, layer)
+        return jnp.mean(x.astype("float32") ** 2)
+
+    def layers(count):
+        return [[make_params(i)[k] for k in "wv"] for i in range(count)]
+
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(6, D)), dtype)
+    ours = jax.jit(jaccum.value_and_grad(loss, microbatch_size=2))
+    few, many = (
+        ours.lower(layers(n), x).as_text().count("dot_general") for n in (4, 9)
+    )
+    assert few == many
+    expected = jax.jit(jax.value_and_grad(loss))(layers(4), x)
+    assert_close(ours(layers(4), x), expected, 1e-5 if dtype == "float32" else 2e-2)
+
+
 @pytest.mark.parametrize("name", ["checkpointed", "scan"])
 def test_the_rewritten_loop_works_under_vmap_and_grad(name):
     def loss(params, x):
