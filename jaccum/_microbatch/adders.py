@@ -7,7 +7,7 @@ from typing import Protocol
 from jax import Array
 
 from jaccum._base.types import Total
-from jaccum._core import rules
+from jaccum._core import row_rules, rules
 from jaccum._microbatch.backward import Backward, Gradient
 from jaccum._microbatch.model import Model
 from jaccum._microbatch.seeds import Seeds
@@ -36,8 +36,8 @@ def _add(
     weight: Array | None,
     number: Array,
 ) -> Total:
-    if isinstance(rule, rules.KeepMax) and seeds.factor is not None:
-        grad = rules.weigh(grad, seeds.factor)  # A maximum ignores `weight`'s size.
+    if isinstance(total, rules.Largest) and seeds.factor is not None:
+        grad = row_rules.scale(grad, seeds.factor)  # A maximum ignores `weight`'s size.
     return rule.add(total, grad, weight, number)
 
 

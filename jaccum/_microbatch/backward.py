@@ -14,7 +14,7 @@ from jaccum._microbatch.model import Apply, Model
 from jaccum._microbatch.outputs import Result
 from jaccum._microbatch.plan import Shape
 from jaccum._programs import flow, jaxprs, linearity, lookups
-from jaccum._rows.slices import IndexedSlices, is_slices
+from jaccum._rows.slices import IndexedSlices
 
 Gradient = Array | IndexedSlices
 Cotangents = list[tuple[Array, Array]]
@@ -67,9 +67,12 @@ def _value_and_pullback(
     shared = {i: inputs.shared[i] for i in targets.shared if i not in targets.tables}
     rows = {i: inputs.rows[i] for i in targets.rows}
     pull_back, result = lookups.vjp(fun, tables, (shared, rows))
-    tables, (shared, rows) = pull_back(cotangents)
-    shared |= {i: tables[k] for i, k in targets.tables.items()}
-    return result, [*map(shared.get, targets.shared), *map(rows.get, targets.rows)]
+    found, (shared, rows) = pull_back(cotangents)
+    shared = {**shared, **{i: found[k] for i, k in targets.tables.items()}}
+    return result, [
+        *(shared[i] for i in targets.shared),
+        *(rows[i] for i in targets.rows),
+    ]
 
 
 class Backward:
@@ -115,7 +118,7 @@ class Backward:
     def output_positions(self) -> list[int]:
         """Where each gradient's values are, among the program's outputs."""
         numbered = self._grads.unflatten(range(self._grads.num_leaves))
-        return [x.values if is_slices(x) else x for x in numbered]
+        return [jax.tree.leaves(x)[0] for x in numbered]
 
     @functools.cached_property
     def labels(self) -> flow.Labels:

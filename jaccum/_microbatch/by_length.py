@@ -7,7 +7,7 @@ the segments' numbers of microbatches depend on the data.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -117,11 +117,12 @@ class _SortedRows(Rows):
         if (sharding := arrays.explicit_sharding(given[0])) is None:
             return each(chosen, *given)
         # JAX cannot type the sharding of a gather or a scatter under `vmap`.
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            axes = sharding.mesh.explicit_axes
-            return jax.sharding.auto_axes(each, axes=axes, out_sharding=sharding)(
-                chosen, *given
+        mesh = sharding.mesh.abstract_mesh
+        with jax.sharding.use_abstract_mesh(mesh):
+            each = jax.sharding.auto_axes(
+                each, axes=mesh.explicit_axes, out_sharding=sharding
             )
+            return cast(Callable[..., Array], each)(chosen, *given)
 
     def _read(self, whole: Array, start: Array, rows: int) -> Array:
         return self._by_index(lambda i, x: x.at[i].get(**_DISTINCT), start, rows, whole)

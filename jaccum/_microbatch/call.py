@@ -5,7 +5,7 @@ Nothing below it knows which argument an array came in.
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jaccum._base import checks, jit
-from jaccum._base.types import Fun, Leaf, Path, PyTree
+from jaccum._base.types import Path, PyTree
 from jaccum._microbatch import keys, replicas
 from jaccum._microbatch.settings import Argument, Settings
 from jaccum._rows.slices import is_sparse
@@ -50,10 +50,10 @@ class _Place(NamedTuple):
     """Where a leaf went: a field of `Inputs` and a position, or else its value."""
 
     field: str | None
-    at: Leaf
+    at: PyTree
 
 
-def _positional_names(fun: Fun) -> list[str]:
+def _positional_names(fun: Callable[..., object]) -> list[str]:
     try:
         parameters = inspect.signature(fun).parameters.values()
     except (TypeError, ValueError):  # Some built-in functions have no signature.
@@ -62,7 +62,10 @@ def _positional_names(fun: Fun) -> list[str]:
 
 
 def find(
-    fun: Fun, option: str, entry: Argument, given: dict[Argument, PyTree]
+    fun: Callable[..., object],
+    option: str,
+    entry: Argument,
+    given: dict[Argument, object],
 ) -> Argument:
     """The position or the keyword under which the call has passed `entry`."""
     if entry in given:
@@ -82,7 +85,7 @@ def label(argument: Argument) -> str:
 
 
 def carry_numbers(
-    settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
+    settings: Settings, args: Sequence[object], kwargs: dict[str, PyTree]
 ) -> tuple[list[PyTree], dict[str, PyTree]]:
     """Makes arrays of the numbers in the state, so that they are not compiled in."""
     given = dict(enumerate(args)) | kwargs
@@ -108,7 +111,7 @@ class Call:
     """
 
     def __init__(
-        self, settings: Settings, args: Sequence[PyTree], kwargs: dict[str, PyTree]
+        self, settings: Settings, args: Sequence[object], kwargs: dict[str, PyTree]
     ) -> None:
         self.settings = settings
         args, kwargs = carry_numbers(settings, args, kwargs)
@@ -130,7 +133,7 @@ class Call:
         }
         self.batch = tuple(self._rebuild(k, self.inputs) for k in batch)
         self.batch_leaves = [
-            (name, *place)
+            (name, place.field, place.at)
             for k, tree in batch.items()
             for name, place in zip(
                 checks.leaf_names(label(k), tree), self._layouts[k][1], strict=True
@@ -145,7 +148,7 @@ class Call:
         mesh = replicas.current_mesh((self.inputs, self.settings.grad_sharding))
         return replicas.find(self.settings.axes, mesh, self.num_rows)
 
-    def _roles(self, given: dict[Argument, PyTree]) -> dict[Argument, str]:
+    def _roles(self, given: dict[Argument, object]) -> dict[Argument, str]:
         s, roles = self.settings, {}
         state = () if s.state_argnum is None else (s.state_argnum,)
         for role, option, entries in [
@@ -164,7 +167,7 @@ class Call:
                 roles[found] = role
         return roles
 
-    def _axes(self, batch: dict[Argument, PyTree]) -> dict[Argument, list[Leaf]]:
+    def _axes(self, batch: dict[Argument, object]) -> dict[Argument, list[int | None]]:
         """Each batch leaf's entry in `batch_axes`."""
         entries = self.settings.batch_axes
         found = {}
@@ -184,16 +187,16 @@ class Call:
         return found
 
     def _sort(
-        self, argument: Argument, tree: PyTree, role: str, axes: list[Leaf] | None
+        self, argument: Argument, tree: object, role: str, axes: list[int | None] | None
     ) -> tuple[PyTree, list[_Place]]:
         leaves, structure = jax.tree.flatten(tree)
         places = []
         for i, name in enumerate(checks.leaf_names(label(argument), tree)):
             leaf, field = leaves[i], role
-            if axes is not None and axes[i] is None:
-                field = "shared"
+            if axes is not None and (axis := axes[i]) is not None:
+                self._note_rows(name, leaf, axis)
             elif axes is not None:
-                self._note_rows(name, leaf, axes[i])
+                field = "shared"
             elif role == "keys":
                 keys.check(name, leaf)
             elif role == "shared" and argument != self._first and jit.is_data(leaf):
@@ -207,7 +210,7 @@ class Call:
                 places.append(_Place(None, leaf))
         return structure, places
 
-    def _note_rows(self, name: str, leaf: Leaf, axis: int) -> None:
+    def _note_rows(self, name: str, leaf: object, axis: int) -> None:
         if not checks.is_array(leaf) or not -leaf.ndim <= axis < leaf.ndim:
             raise ValueError(
                 f"{name} is {checks.describe(leaf)}, which has no rows to split along "
@@ -266,7 +269,7 @@ class Call:
         """
         given = {k: self._rebuild(k, inputs) for k in self._order}
 
-        def watched() -> dict[tuple[Argument, Path], Leaf]:
+        def watched() -> dict[tuple[Argument, Path], Array]:
             return {
                 (k, path): x
                 for k in self._shared

@@ -21,9 +21,10 @@ from jaccum._microbatch.method import Problem
 from jaccum._microbatch.parameters import Parameter
 from jaccum._microbatch.penalties import Penalties
 from jaccum._microbatch.prepare import prepare
-from jaccum._microbatch.tallies import Tally
+from jaccum._microbatch.tallies import Tally, Values
 
-_Common, _Own = TypeVar("_Common"), TypeVar("_Own")
+_Common = TypeVar("_Common")
+_Own = TypeVar("_Own")
 
 
 def _sum(
@@ -50,7 +51,9 @@ def _sum(
         params = [*params, parameters.extra(len(prepared.inputs.shared) - 1)]
     keeper, types = state.keeper(call, prepared.model), prepared.full.result
 
-    def on_replica(replica: Replica, given: Mapping[int, Array]) -> PyTree:
+    def on_replica(
+        replica: Replica, given: Mapping[int, Array]
+    ) -> tuple[tuple[Values, list[Array], _Common], Values, _Own]:
         replica = replica._replace(inputs=replica.model.with_casts(replica.inputs))
         tallies = [Tally.of(x, replica.plan) for x in types.outputs]
         ways = [x.rule(i, prepared.passes, replica.plan) for i, x in enumerate(params)]
@@ -61,7 +64,6 @@ def _sum(
             given[i] if i in given else way.start(like)
             for i, (way, like) in enumerate(zip(ways, prepared.full.grads, strict=True))
         ]
-        sums = parameters.shard(params, sums, replica.axes, into)
         totals = summing.run(replica, prepared.passes, how, sums, tallies, keeper)
         if prepared.penalties:
             totals = _with_penalties(prepared.penalties, problem, totals)
@@ -119,7 +121,8 @@ def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
         total = placement.sum_replicas(stack, params[i].place, replicas.mapped)
         grads[i] = params[i].cast(total)
     placed = [
-        grads[i] if x.sparse else x.place.put(grads[i]) for i, x in enumerate(params)
+        x.place.put(grad) if isinstance(grad := grads[i], Array) else grad
+        for i, x in enumerate(params)
     ]
     return value, parameters.tree(call, params, placed)
 

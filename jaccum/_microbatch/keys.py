@@ -5,14 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaccum._base import checks
-from jaccum._base.types import Leaf
 
 
-def is_typed(x: Leaf) -> bool:
+def is_typed(x: object) -> bool:
     return checks.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def check(name: str, x: Leaf) -> None:
+def check(name: str, x: object) -> None:
     is_raw = checks.is_array(x) and x.dtype == jnp.uint32 and x.ndim
     if not (is_raw or is_typed(x)):
         raise TypeError(

@@ -28,6 +28,7 @@ from jaccum._microbatch.plan import Plan, Shape
 from jaccum._microbatch.prepare import prepare
 from jaccum._microbatch.summing import product
 from jaccum._microbatch.tallies import Running, Tally, Values
+from jaccum._rows import slices
 
 
 def evaluate(call: Call, own_backward: bool = True) -> PyTree:
@@ -154,7 +155,10 @@ class _Loop:
             [x.tally.like for x in given.values()],
         )
         ways: list[rules.Rule] = [
-            *(rules.Sum(arrays.at_least_float32(x.dtype)) for x in types[:count]),
+            *(
+                rules.Sum(arrays.at_least_float32(slices.dtype_of(x)))
+                for x in types[:count]
+            ),
             *(plan.along(plan.row_axes[i]) for i in targets.rows),
         ]
         needs = custom_rules.needs(self.rules, passes)

@@ -7,7 +7,7 @@ other axes to the compiler.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,11 @@ from jaccum._microbatch.prepare import Prepared
 from jaccum._microbatch.replicas import Replicas
 from jaccum._programs import localize
 
-_T, _Given = TypeVar("_T"), TypeVar("_Given")
-_Common, _Rows, _Own = TypeVar("_Common"), TypeVar("_Rows"), TypeVar("_Own")
+_T = TypeVar("_T")
+_Given = TypeVar("_Given")
+_Common = TypeVar("_Common")
+_Rows = TypeVar("_Rows")
+_Own = TypeVar("_Own")
 
 
 class Replica(NamedTuple):
@@ -122,9 +125,10 @@ def _map_over(
     local = jax.tree.map(functools.partial(_spec, axes, ()), operands)
     inside = jax.sharding.explicit_axes(fun, axes=remaining, in_sharding=local)
     outside = jax.tree.map(functools.partial(_spec, (), ()), types)
-    return jax.sharding.auto_axes(
+    crossing = jax.sharding.auto_axes(
         shard_map(inside), axes=remaining, out_sharding=outside
-    )(*operands)
+    )
+    return cast(Callable[..., _T], crossing)(*operands)
 
 
 def _without_scalar_residuals(fun: Callable[..., _T], *args: object) -> _T:

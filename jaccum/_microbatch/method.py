@@ -19,7 +19,7 @@ from jaccum._microbatch.outputs import Output
 from jaccum._microbatch.parameters import Parameter
 from jaccum._microbatch.prepare import Prepared
 from jaccum._microbatch.state import Keeper
-from jaccum._microbatch.summing import Method, product
+from jaccum._microbatch.summing import Method
 from jaccum._microbatch.tallies import Tally
 from jaccum._microbatch.weights import Whole
 from jaccum._programs import effects
@@ -74,6 +74,9 @@ def choose(problem: Problem) -> Method:
         _times_total if is_mean and problem.window is not None else lambda _, x: x,
         _guard(problem, needs, empty) if can_be_empty else empties.Guard(),
         _adder(problem),
+        functools.partial(
+            parameters.shard, problem.params, replica.axes, problem.window
+        ),
         finish,
     )
 
@@ -89,7 +92,7 @@ def _divided(replica: Replica, totals: Totals) -> list[Total]:
 
 def _times_total(whole: Whole, factor: Array | None) -> Array:
     """A window's sum outlives the call, so a bad weight adds nothing to it."""
-    weight = product(whole.weight, factor)
+    weight = whole.weight if factor is None else rules.weigh(whole.weight, factor)
     return jnp.where(jnp.isfinite(weight), weight, 0)
 
 
@@ -190,14 +193,8 @@ def _adder(problem: Problem) -> adders.Adder:
         dense &= problem.window or set()
     if settings.transform is not None:
         transform = functools.partial(parameters.transform, problem.call, params)
-        add = adders.AddAfter(problem.rules, transform)
-    elif settings.optimize and dense:
+        return adders.AddAfter(problem.rules, transform)
+    if settings.optimize and dense:
         sharded = {i: params[i].place.sharded for i in dense}
-        add = adders.AddInside(problem.rules, replica.model, dense, sharded)
-    else:
-        add = adders.AddAfter(problem.rules)
-
-    def add_and_shard(*args: object) -> list[Total]:
-        return parameters.shard(params, add(*args), replica.axes, problem.window)
-
-    return add_and_shard
+        return adders.AddInside(problem.rules, replica.model, dense, sharded)
+    return adders.AddAfter(problem.rules)

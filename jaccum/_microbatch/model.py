@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray, Tracer
-from jax.tree_util import PyTreeDef
 
 from jaccum._base import arrays
 from jaccum._base.types import Axes
@@ -31,7 +30,7 @@ class Traced(Generic[_T]):
     """A program, and the structure of its result."""
 
     program: Program
-    structure: PyTreeDef
+    structure: jaxprs.Structure
 
     def __call__(self, *args: object) -> _T:
         return self.structure.unflatten(jaxprs.run(self.program, jax.tree.leaves(args)))

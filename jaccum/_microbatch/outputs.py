@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import at_least_float32, nan_if
-from jaccum._base.types import DType, Leaf, Prefix, PyTree
-from jaccum._core.loss import is_loss
+from jaccum._base.types import Prefix, PyTree
+from jaccum._core.loss import Loss, is_loss
 from jaccum._microbatch.call import Call
 from jaccum._rows import slices
 
@@ -35,7 +36,7 @@ class Output:
     weight: Array
     name: str = dataclasses.field(metadata=_STATIC)
     rule: str = dataclasses.field(metadata=_STATIC)
-    dtype: DType = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
     is_loss: bool = dataclasses.field(default=False, metadata=_STATIC)
     may_be_empty: bool = dataclasses.field(default=False, metadata=_STATIC)
 
@@ -61,11 +62,11 @@ class Result(NamedTuple):
         return structure.unflatten(values[i] for i in range(len(values)))
 
 
-def _is_output(x: Leaf) -> bool:
+def _is_output(x: object) -> bool:
     return isinstance(x, Output)
 
 
-def _is_term(x: Leaf) -> bool:
+def _is_term(x: object) -> bool:
     return is_loss(x) and len(x.terms) == 1
 
 
@@ -78,7 +79,7 @@ def check_rules(option: str, given: Prefix, allowed: Sequence[str]) -> Prefix:
     return jax.tree.map(lambda rule: rule.lower(), given)
 
 
-def read(call: Call, returned: PyTree, rows: int) -> Result:
+def read(call: Call, returned: object, rows: int) -> Result:
     """Checks what `fun` has returned for a microbatch of `rows` rows."""
     settings = call.settings
     if not settings.has_loss:
@@ -90,9 +91,9 @@ def read(call: Call, returned: PyTree, rows: int) -> Result:
     loss, state, aux = unpack(call, returned)
     checked = mapped.checked(settings.axes)
 
-    def of_term(term: Leaf) -> Output:
+    def of_term(term: object) -> Output:
         x = _of_loss("The loss", term, settings.reduction.value, rows)
-        dtype = slices.dtype_of(term.value if x.is_loss else term)
+        dtype = slices.dtype_of(term.value if is_loss(term) else term)
         if not jnp.issubdtype(dtype, jnp.floating):
             raise TypeError(f"The loss has dtype {dtype}. Return a real float.")
         # A loss that `fun` has averaged over replicas still counts once on each.
@@ -109,7 +110,7 @@ def read(call: Call, returned: PyTree, rows: int) -> Result:
     return Result(loss, aux, state_arrays(call.state, state))
 
 
-def unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+def unpack(call: Call, returned: object) -> tuple[PyTree, PyTree, PyTree]:
     has_aux, state_argnum = call.settings.has_aux, call.settings.state_argnum
     fields = ["loss"] + ["state"] * (state_argnum is not None) + ["aux"] * has_aux
     if len(fields) == 1:
@@ -125,7 +126,7 @@ def unpack(call: Call, returned: PyTree) -> tuple[PyTree, PyTree, PyTree]:
     return named["loss"], named.get("state"), named.get("aux")
 
 
-def state_arrays(old: PyTree, new: PyTree) -> list[Array]:
+def state_arrays(old: object, new: object) -> list[Array]:
     before, after = (
         jax.tree.map(lambda x: str(slices.shape_of(x)), s) for s in (old, new)
     )
@@ -139,7 +140,7 @@ def state_arrays(old: PyTree, new: PyTree) -> list[Array]:
     return [jnp.asarray(x) for was, x in pairs if jit.is_data(was)]
 
 
-def _of_loss(name: str, loss: Leaf, rule: str, rows: int) -> Output:
+def _of_loss(name: str, loss: object, rule: str, rows: int) -> Output:
     value, weight = (loss.value, loss.weight) if is_loss(loss) else (loss, rows)
     if not checks.is_numeric(value) or jnp.ndim(value) or jnp.ndim(weight):
         raise TypeError(
@@ -171,11 +172,11 @@ def _output(name: str, value: Array, weight: Array, rule: str) -> Output:
 
 
 def _of_aux(
-    root: str, aux: PyTree, option: str, given: Prefix, like: Output, rows: int
+    root: str, aux: object, option: str, given: object, like: Output, rows: int
 ) -> PyTree:
     """Gives every leaf its rule. Float scalars follow `like`, and means its weight."""
 
-    def classify(name: str, leaf: Leaf, rule: str | None) -> PyTree:
+    def classify(name: str, leaf: object, rule: str | None) -> Output | Loss:
         if is_loss(leaf):
             return jax.tree.map(
                 lambda x: _of_loss(name, x, "", rows), leaf, is_leaf=_is_term

@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import Tracer
 
 from jaccum._base import arrays, checks, warn
-from jaccum._base.types import Axes, DType, Leaf, PyTree, Total
+from jaccum._base.types import Axes, PyTree, Total
 from jaccum._core import align, row_rules, rules
 from jaccum._microbatch import placement
 from jaccum._microbatch.backward import Backward, Gradient
@@ -33,15 +35,15 @@ class Parameter:
     position: int
     sparse: bool
     keep_max: bool
-    dtype: DType
-    grad_dtype: DType
+    dtype: np.dtype
+    grad_dtype: np.dtype
     place: placement.Place
 
     def rule(self, i: int, passes: Mapping[Shape, Backward], plan: Plan) -> rules.Rule:
         """How to combine its gradients, which are number `i` of each backward pass."""
         if not self.sparse:
             return (rules.KeepMax if self.keep_max else rules.Sum)(self.dtype)
-        grads = {shape: x.grads[i] for shape, x in passes.items()}
+        grads = {k: cast(slices.IndexedSlices, x.grads[i]) for k, x in passes.items()}
         # Room for the look-ups of `plan.size` rows, in whichever microbatch they are.
         stride, rest = 0, 0
         for shape, x in grads.items():
@@ -129,7 +131,7 @@ def _warn_of_python_floats(
             return
 
 
-def _warn_if_boxed(name: str, x: Leaf) -> None:
+def _warn_if_boxed(name: str, x: object) -> None:
     """Warns of a leaf that holds floats without being an array."""
     dtype = getattr(x, "dtype", None)
     if isinstance(dtype, jnp.dtype) and hasattr(x, "shape"):
@@ -172,9 +174,9 @@ def warn_of_fp8_state(parameters: Sequence[Parameter]) -> None:
 
 def shard(
     parameters: Sequence[Parameter],
-    sums: list[Total],
     axes: Axes,
     placed: Collection[int] | None,
+    sums: list[Total],
 ) -> list[Total]:
     """Lays out the sums as `grad_sharding` says, but over the replicas' `axes`."""
     return [
@@ -185,21 +187,23 @@ def shard(
     ]
 
 
-def tree(call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]) -> PyTree:
+def tree(
+    call: Call, parameters: Sequence[Parameter], grads: Sequence[Gradient]
+) -> PyTree:
     """Lays out `grads` like argument 0, with `None` for its other leaves."""
     return jax.tree.structure(call.params).unflatten(by_leaf(call, parameters, grads))
 
 
 def by_leaf(
-    call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]
-) -> list[Leaf]:
+    call: Call, parameters: Sequence[Parameter], grads: Sequence[Gradient | None]
+) -> list[Gradient | None]:
     given = {x.leaf: grad for x, grad in zip(parameters, grads, strict=True)}
     return [given.get(i) for i in range(len(call.param_positions()))]
 
 
 def transform(
-    call: Call, parameters: Sequence[Parameter], grads: Sequence[Leaf]
-) -> list[Leaf]:
+    call: Call, parameters: Sequence[Parameter], grads: Sequence[Gradient]
+) -> list[Gradient]:
     """Applies `transform`, which sees a sparse leaf as its merged values."""
     merged = [merging.merge(x) if slices.is_slices(x) else x for x in grads]
     values = [x.values if slices.is_slices(x) else x for x in merged]
@@ -207,8 +211,12 @@ def transform(
     assert fun is not None
     new = jax.tree.structure(call.params).flatten_up_to(align.align(given, fun(given)))
 
-    def replace(x: Parameter, old: Leaf, value: Leaf) -> Leaf:
-        value = jnp.zeros_like(value) if new[x.leaf] is None else new[x.leaf]
-        return old.with_values(value) if x.sparse else slices.to_dense(value)
+    def replace(x: Parameter, old: Gradient, value: Gradient) -> Gradient:
+        given = (
+            jax.tree.map(jnp.zeros_like, value) if new[x.leaf] is None else new[x.leaf]
+        )
+        return (
+            old.with_values(given) if slices.is_slices(old) else slices.to_dense(given)
+        )
 
     return list(map(replace, parameters, merged, values))

@@ -1,9 +1,11 @@
 """Where a gradient goes: its sharding and memory, and the collective that it takes."""
 
 import dataclasses
+import enum
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaccum._base import arrays, checks, mapped
-from jaccum._base.types import Axes, Leaf, MemorySpace
+from jaccum._base.types import Axes
 from jaccum._microbatch.call import Call
 from jaccum._programs import localize
 
@@ -21,7 +23,7 @@ class Place:
     """A gradient's sharding, if it is given or typed, and its memory space."""
 
     sharding: NamedSharding | None
-    space: MemorySpace
+    space: enum.Enum  # A member of `jax.memory.Space`.
     is_given: bool = False
 
     @property
@@ -59,7 +61,7 @@ class Place:
         return arrays.to_memory(self.shard(x), self.space)
 
 
-def of(name: str, param: Array, given: Leaf, call: Call) -> Place:
+def of(name: str, param: Array, given: object, call: Call) -> Place:
     """The place in `grad_sharding`, or else the parameter's own."""
     space = jax.typeof(param).memory_space
     if given is None:
@@ -88,7 +90,7 @@ def of(name: str, param: Array, given: Leaf, call: Call) -> Place:
 
 
 def _check(
-    name: str, param: Array, spec: PartitionSpec, sizes: dict[Leaf, int]
+    name: str, param: Array, spec: PartitionSpec, sizes: dict[Hashable, int]
 ) -> None:
     names = [mapped.as_axes(x) for x in arrays.partitions(spec)]
     if unknown := [a for a in itertools.chain(*names) if a not in sizes]:
@@ -107,7 +109,7 @@ def _check(
     )
 
 
-def _partition_around(names: Leaf, axes: Axes) -> tuple[Axes, Axes]:
+def _partition_around(names: Hashable, axes: Axes) -> tuple[Axes, Axes]:
     """One dimension's mesh axes before any of `axes`, and the run of those next."""
     names = mapped.as_axes(names)
     before = tuple(itertools.takewhile(lambda a: a not in axes, names))

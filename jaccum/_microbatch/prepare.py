@@ -103,8 +103,9 @@ def _trace(
         hoists = call.settings.optimize and plan.count > 1
         model = tracing.model(dense if hoists else None)
         given, own, found = tracing.snapshot(), targets, None
-        hoists = hoists and targets and call.settings.transform is None
-        if hoists and (found := penalties.split_off(model, targets)):
+        if hoists and targets and call.settings.transform is None:
+            found = penalties.split_off(model, targets)
+        if found and targets:
             model, own = found.model, targets.also(len(given.shared))
             given.shared.append(found.taps)
         passes = {x: Backward(model, x, own) for x in plan.shapes if own}

@@ -1,9 +1,10 @@
 """The checked options of one `value_and_grad` or `microbatch`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TypeAlias
 
-from jaccum._base.types import Axes, Fun, Mask, Prefix
+from jaccum._base.types import Axes, Mask, Prefix
 from jaccum._core.rules import ReduceOp
 from jaccum._microbatch.trim import Trim
 
@@ -23,7 +24,7 @@ class Settings:
         in_window: Whether the call is one of several that make one update.
     """
 
-    fun: Fun
+    fun: Callable[..., object]
     microbatch_size: int | None
     batch_argnums: tuple[Argument, ...]
     batch_axes: Prefix
@@ -43,7 +44,7 @@ class Settings:
     in_window: bool = False
     carry_state: bool = True
     skip_empty: bool = False
-    transform: Fun | None = None
+    transform: Callable[..., object] | None = None
     dtype: Prefix = None
     sparse: Mask = None
     keep_max: Mask = None

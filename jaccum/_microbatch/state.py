@@ -7,10 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 
 from jaccum._base import arrays, checks, jit, mapped
-from jaccum._base.types import Axes, Total
+from jaccum._base.types import Axes, Shaped, Total
 from jaccum._core import rules
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.model import Model
@@ -87,7 +86,7 @@ class _Combined:
         return new.astype(old.dtype)
 
 
-def _is_key(x: ShapedArray, rule: str | None) -> bool:
+def _is_key(x: Shaped, rule: str | None) -> bool:
     is_raw = x.dtype == jnp.uint32 and x.shape[-1:] in ((2,), (4,)) and rule is None
     return is_raw or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 

@@ -28,6 +28,7 @@ class Method(NamedTuple):
         scale: From the first term and a gradient's factor, the weight to add it with.
         guard: Keeps an empty microbatch out of the sums.
         add: Runs the backward pass, and adds its gradients.
+        shard: Lays out the sums.
         finish: Makes the sums whole after the loop, given the outputs' totals.
     """
 
@@ -36,6 +37,7 @@ class Method(NamedTuple):
     scale: Callable[[Whole, Array | None], Array | None]
     guard: Guard
     add: Adder
+    shard: Callable[[list[Total]], list[Total]]
     finish: Callable[[Totals], list[Total]]
 
 
@@ -72,9 +74,9 @@ def run(
         weight = product(seeded.factor, guard.keep(result.terms, number))
         weight = method.scale(wholes[0], weight)
         grads = method.add(totals.grads, passes[shape], saved, seeded, weight, number)
-        return Totals(grads, running, state)
+        return Totals(method.shard(grads), running, state)
 
     outputs = [tally.start() for tally in tallies]
-    start = Totals(sums, outputs, keeper.start(replica.inputs.state))
+    start = Totals(method.shard(sums), outputs, keeper.start(replica.inputs.state))
     totals = fold.fold(replica.plan, guard.around(step), start)
     return totals._replace(grads=guard.finish(method.finish(totals)))

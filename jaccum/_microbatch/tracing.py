@@ -6,6 +6,7 @@ the one trace, so Python sees no more calls than there are shapes.
 
 import functools
 from collections.abc import Collection
+from typing import cast
 
 import jax
 from jax import Array
@@ -156,6 +157,5 @@ class Tracing:
             for x, size, axis in zip(inputs.rows, sizes, plan.row_axes, strict=True)
         ]
         shared = list(map(view.type_of, inputs.shared[: self._given]))
-        return Inputs(
-            shared, parts, list(map(view.type_of, inputs.keys)), self._state, {}
-        )
+        types = shared, parts, list(map(view.type_of, inputs.keys)), self._state
+        return Inputs(*cast(tuple[list[Array], ...], types), narrow={})

@@ -106,8 +106,11 @@ def lengths(trim: Trim, batch: tuple[object, ...], rows: int) -> tuple[Array, in
 
 def entries(axes: object, tree: object) -> list[object]:
     """Each leaf's entry in `axes`, in which a tuple is either a container or axes."""
-    are_lists = isinstance(axes, tuple | list) and isinstance(tree, tuple | list)
-    if are_lists and len(axes) == len(tree):
+    if (
+        isinstance(axes, tuple | list)
+        and isinstance(tree, tuple | list)
+        and len(axes) == len(tree)
+    ):
         return [x for pair in zip(axes, tree, strict=True) for x in entries(*pair)]
     are_axes = isinstance(axes, tuple | list) and all(map(_is_int, axes))
     if are_axes or axes is None or jax.tree_util.all_leaves([axes]):

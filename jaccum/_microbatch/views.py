@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-from jax.tree_util import PyTreeDef
 
-from jaccum._base import arrays
+from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes, Shaped
 from jaccum._microbatch.replicas import Replicas
 from jaccum._programs import jaxprs, localize
@@ -58,19 +57,19 @@ class View:
     ) -> ShapedArray:
         if not hasattr(aval, "weak_type") or hasattr(aval, "inner_aval"):
             return aval
-        spec = aval.sharding.spec if spec is None else spec
+        own: PartitionSpec = aval.sharding.spec if spec is None else spec
         if not self.axes:
-            return aval.update(sharding=aval.sharding.update(spec=spec), **fields)
-        spec = spec if mesh else localize.without(spec, self.axes)
-        sharding = NamedSharding(mesh or self.local_mesh, spec)
+            return aval.update(sharding=aval.sharding.update(spec=own), **fields)
+        own = own if mesh else localize.without(own, self.axes)
+        sharding = NamedSharding(mesh or self.local_mesh, own)
         unchecked = aval.manual_axis_type.update(varying=frozenset())
         return aval.update(sharding=sharding, manual_axis_type=unchecked, **fields)
 
     def type_of(self, x: Shaped) -> ShapedArray:
         return self._retype(jax.typeof(x), self.trace_mesh)
 
-    def local_type(self, aval: ShapedArray) -> ShapedArray:
-        return self._retype(aval, None)
+    def local_type(self, aval: Shaped) -> ShapedArray:
+        return self._retype(mapped.type_of(aval), None)
 
     def type_of_rows(
         self, x: Shaped, shape: tuple[int, ...], axis: int, gathered: bool
@@ -103,14 +102,14 @@ class View:
 
     def trace(
         self, fun: Callable[..., object], *types: object
-    ) -> tuple[Program, PyTreeDef]:
+    ) -> tuple[Program, jaxprs.Structure]:
         """A program that can be run within `derive`, and its result's structure."""
         jaxpr, result = self._jaxpr(fun, *types)
         return jaxprs.program(jaxpr), jax.tree.structure(result)
 
     def derive(
         self, fun: Callable[..., object], *types: object
-    ) -> tuple[Program, PyTreeDef]:
+    ) -> tuple[Program, jaxprs.Structure]:
         """A program that can be run on a replica, and its result's structure."""
         jaxpr, result = self._jaxpr(fun, *types)
         if self.trace_mesh is not None:

@@ -1,12 +1,13 @@
 """The total weights of the loss's terms, which a microbatch's share is of.
 
 They are known before any gradient is made, from a pass of their own. Where they come
+from collections.abc import Hashable
 from masks, JAX removes the model from that pass.
 """
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaccum._base import mapped
-from jaccum._base.types import Axes, Axis, Total
+from jaccum._base.types import Axes, Total
 from jaccum._core import rules
 from jaccum._core.loss import is_weightless
 from jaccum._microbatch import fold
@@ -55,7 +56,7 @@ def adds_nothing(terms: Sequence[Output]) -> Array:
     return functools.reduce(operator.and_, sums, is_empty(terms))
 
 
-def varying(terms: Sequence[Output]) -> frozenset[Axis]:
+def varying(terms: Sequence[Output]) -> frozenset[Hashable]:
     """The checked axes over which `adds_nothing` may differ."""
     return mapped.varying([x if x.rule == "sum" else x.weight for x in terms])
 

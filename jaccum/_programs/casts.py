@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._base.types import ArrayTree, DType, Leaf
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
@@ -41,7 +40,7 @@ def _cast(wide: Array, narrow: Array) -> Array:
 _cast.defjvp(lambda xs, dxs: (xs[1], dxs[0].astype(xs[1].dtype)))
 
 
-def _narrowing(eqn: Equation) -> DType:
+def _narrowing(eqn: Equation) -> str | None:
     if (dtype := primitives.float_cast(eqn)) is None:
         return None
     old, new = eqn.invars[0].aval, eqn.outvars[0].aval
@@ -89,10 +88,10 @@ class _Caches(NamedTuple):
 
 def run(
     program: Program,
-    args: Sequence[Leaf],
+    args: Sequence[Array],
     given: Mapping[int, Copies],
     caches: _Caches | None = None,
-) -> list[Leaf]:
+) -> list[Array]:
     """Runs `program`, with the `given` copies of some inputs in place of its casts."""
     caches = caches or _Caches({}, {})
     env, none = program.environment(args), Copies({})
@@ -123,8 +122,8 @@ def run(
 
 
 def _enter(
-    eqn: Equation, inputs: list[Leaf], held: list[Copies], caches: _Caches
-) -> list[Leaf]:
+    eqn: Equation, inputs: list[Array], held: list[Copies], caches: _Caches
+) -> list[Array]:
     scan = jaxprs.as_scan(eqn)
     if not (scan or jaxprs.is_call(eqn)):
         return jaxprs.bind(eqn, inputs)
@@ -141,7 +140,9 @@ def _enter(
             return block(inputs, dict(enumerate(held)))
     a, b = scan.num_consts, scan.num_consts + scan.num_carry
 
-    def step(carry: list[Leaf], sliced: ArrayTree) -> ArrayTree:
+    def step(
+        carry: list[Array], sliced: tuple[list[Array], list[dict[str, Array]]]
+    ) -> tuple[list[Array], list[Array]]:
         xs, narrow = sliced
         layers = [
             Copies(y, x.differentiated) for x, y in zip(held[b:], narrow, strict=True)

@@ -22,7 +22,7 @@ def has_effects(program: Program) -> bool:
 
 def collective_axes(program: Program) -> set[Hashable]:
     """The mapped axes over which it exchanges values."""
-    return {getattr(x, "name", None) for x in _effects(program)} - {None}
+    return {name for x in _effects(program) if (name := getattr(x, "name", None))}
 
 
 def uses_axes(program: Program, axes: Axes) -> bool:

@@ -5,35 +5,39 @@ not recognized runs as it is, and its result is added afterwards.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaccum._base import arrays, checks, mapped
-from jaccum._base.types import ArrayTree, Fun, Leaf
+from jaccum._base.types import Shaped
 from jaccum._core import rules
 from jaccum._programs import jaxprs, primitives, terms
-from jaccum._programs.jaxprs import Equation, Program
+from jaccum._programs.jaxprs import Equation, Program, Variable
 from jaccum._programs.terms import Route, Terms
 from jaccum._rows.slices import widen
 
 _SUM = rules.Sum()
-_NOTHING = object()  # In place of a loop's accumulator, which the sum has taken over.
+# These stand in a list of arrays, for one that is in its sum already, and for a loop's
+# accumulator, which the sum has taken over.
+_ADDED, _NOTHING = cast(Array, None), cast(Array, object())
 
-_Rewritten = tuple[list[Array | None], dict[int, Array], dict[int, Array]]
+_Carry = tuple[list[Array], dict[int, Array]]
+_Rewritten = tuple[list[Array], dict[int, Array], dict[int, Array]]
 
 
 def run(
     program: Program,
-    args: Sequence[Leaf],
+    args: Sequence[Array],
     sums: Mapping[int, Array],
     weight: Array | None,
     *,
     sharded: Mapping[int, frozenset[int]],
     reduced: bool,
-) -> list[Leaf]:
+) -> list[Array]:
     """Runs `program`, but gives `sums[i] + weight * output` for each output in `sums`.
 
     Args:
@@ -71,12 +75,12 @@ class _Adder:
     )
 
     def run(
-        self, program: Program, args: Sequence[Leaf], routes: Mapping[int, Route]
-    ) -> list[Leaf]:
-        """Adds the outputs that have `routes`, and returns `None` in their place."""
+        self, program: Program, args: Sequence[Array], routes: Mapping[int, Route]
+    ) -> list[Array]:
+        """Adds the outputs that have `routes`, and returns `_ADDED` in their place."""
         found, env = Terms(program, routes), program.environment(args)
 
-        def define(pairs: Leaf) -> None:
+        def define(pairs: Iterable[tuple[Variable, Array]]) -> None:
             for variable, x in pairs:
                 env[variable] = x
                 for route in found.routes.get(variable, ()):
@@ -90,10 +94,10 @@ class _Adder:
                 inputs = [jaxprs.read(env, x) for x in eqn.invars]
                 define(zip(eqn.outvars, self._step(eqn, inputs, found), strict=True))
         outputs = enumerate(program.outputs)
-        return [None if i in routes else jaxprs.read(env, x) for i, x in outputs]
+        return [_ADDED if i in routes else jaxprs.read(env, x) for i, x in outputs]
 
-    def add(self, route: Route, x: Leaf) -> None:
-        if x is not None and x is not _NOTHING:
+    def add(self, route: Route, x: Array) -> None:
+        if x is not _ADDED and x is not _NOTHING:
             route, (x,) = _own_index(route, [x])
             self._write(route, x)
 
@@ -125,15 +129,17 @@ class _Adder:
             x = others.astype(dtype) + arrays.shard_like(x.astype(dtype), others)
         self.pooled[route.key] = x
 
-    def _guard_operands(self, eqn: Equation, inputs: list[Leaf], found: Terms) -> Array:
+    def _guard_operands(
+        self, eqn: Equation, inputs: list[Array], found: Terms
+    ) -> Array:
         """Keeps NaN out of a term before devices reduce it. `weight` is a flag."""
         for i, (atom, x) in enumerate(zip(eqn.invars, inputs, strict=True)):
             if checks.is_inexact_array(x) and not found.is_zero(atom):
                 inputs[i] = rules.fill(x, self.weight == 0, 0)
         return jaxprs.bind(eqn, inputs)[0]
 
-    def _step(self, eqn: Equation, inputs: list[Leaf], found: Terms) -> list[Leaf]:
-        """Runs one equation. A result that it has added already is `None`."""
+    def _step(self, eqn: Equation, inputs: list[Array], found: Terms) -> list[Array]:
+        """Runs one equation. A result that it has added already is `_ADDED`."""
         routes = {
             i: route
             for i, x in enumerate(eqn.outvars)
@@ -158,14 +164,15 @@ class _Adder:
             )
             if route and self.reduced:
                 if flagged and not route.starts and primitives.sums_products(eqn):
-                    return [self._pool(route, self._guard_operands(eqn, inputs, found))]
+                    self._pool(route, self._guard_operands(eqn, inputs, found))
+                    return [_ADDED]
             elif route:
                 if product := primitives.as_product(eqn):
                     route, operands = _own_index(route, inputs)
                     self._write(route, self._product(product, eqn, route, *operands))
-                    return [None]
+                    return [_ADDED]
                 if self._scatter(eqn, route, inputs, found):
-                    return [None]
+                    return [_ADDED]
             if route and primitives.is_update(eqn) and found.is_zero(eqn.invars[0]):
                 whole, x, *starts = inputs
                 room = [a - b for a, b in zip(whole.shape, x.shape, strict=True)]
@@ -173,19 +180,20 @@ class _Adder:
                     a: jnp.clip(widen(starts[a]), 0, n) for a, n in enumerate(room) if n
                 }
                 if route.in_blocks and route.has_parts(starts):
-                    return [self.add(route.part(starts), x)]
+                    self.add(route.part(starts), x)
+                    return [_ADDED]
         return jaxprs.bind(eqn, inputs)
 
     def _call(
-        self, body: Program, inputs: list[Leaf], routes: Mapping[int, Route]
-    ) -> list[Leaf]:
+        self, body: Program, inputs: list[Array], routes: Mapping[int, Route]
+    ) -> list[Array]:
         """Like `run`, but layers that share a block share its rewrite too."""
         keys = list(dict.fromkeys(x.key for x in routes.values()))
         own = {i: x.renumbered(keys.index(x.key)) for i, x in routes.items()}
         carried = [i for i, x in enumerate(inputs) if x is _NOTHING]
 
         def block(
-            inputs: list[Leaf],
+            inputs: list[Array],
             sums: dict[int, Array],
             pooled: dict[int, Array],
             weight: Array | None,
@@ -202,7 +210,7 @@ class _Adder:
             *((i, x.signature()) for i, x in own.items()),
         )
         outputs, sums, pooled = self.rewritten.setdefault(key, jax.jit(block))(
-            [None if x is _NOTHING else x for x in inputs],
+            [_ADDED if x is _NOTHING else x for x in inputs],
             *(
                 {i: d[k] for i, k in enumerate(keys) if k in d}
                 for d in (self.sums, self.pooled)
@@ -214,7 +222,12 @@ class _Adder:
         return outputs
 
     def _product(
-        self, product: Fun, eqn: Equation, route: Route, a: Array, b: Array
+        self,
+        product: primitives.Product,
+        eqn: Equation,
+        route: Route,
+        a: Array,
+        b: Array,
     ) -> Array:
         """A weight's gradient, in the form that each compiler best joins to its add."""
         own, total = eqn.outvars[0].aval.dtype, self.sums[route.key]
@@ -226,17 +239,19 @@ class _Adder:
             # from merging it with its siblings. Where a kernel of its own has to add
             # it, a narrow product is fewer bytes.
             joins = not route.starts and self.weight is None and total.dtype == wide
-            return product(*_barrier([a, b]), wide if joins else own).astype(wide)
+            x, y = _barrier([a, b])
+            return product(x, y, wide if joins else own).astype(wide)
 
         def on_cpu() -> Array:  # Some narrow products with a wide result crash there.
-            return product(*(x.astype(wide) if widens else x for x in (a, b)), wide)
+            x, y = (z.astype(wide) if widens else z for z in (a, b))
+            return product(x, y, wide)
 
         return lax.platform_dependent(
             cpu=on_cpu, tpu=lambda: product(a, b, wide), default=on_gpu
         )
 
     def _scatter(
-        self, eqn: Equation, route: Route, inputs: list[Leaf], found: Terms
+        self, eqn: Equation, route: Route, inputs: list[Array], found: Terms
     ) -> bool:
         """Adds the gradient of a look-up to the rows that it read, if `eqn` is one."""
         scatter_add, total = primitives.as_scatter_add(eqn), self.sums[route.key]
@@ -247,7 +262,7 @@ class _Adder:
         ):
             return False
         operand, indices, rows = inputs
-        self.add(route, None if found.is_zero(eqn.invars[0]) else operand)
+        self.add(route, _ADDED if found.is_zero(eqn.invars[0]) else operand)
         rows = rows if self.weight is None else rules.weigh(rows, self.weight)
         self.sums[route.key] = scatter_add(
             self.sums[route.key], indices, rows.astype(total.dtype)
@@ -258,10 +273,10 @@ class _Adder:
         self,
         eqn: Equation,
         scan: jaxprs.Scan,
-        inputs: list[Leaf],
+        inputs: list[Array],
         routes: Mapping[int, Route],
         found: Terms,
-    ) -> list[Leaf]:
+    ) -> list[Array]:
         """Carries the sums through a loop, in place of its stacks and accumulators."""
         body, first, count = jaxprs.body(eqn), scan.num_consts, scan.num_carry
         stacked = {i: x for i, x in routes.items() if i >= count and x.has_parts([0])}
@@ -274,10 +289,14 @@ class _Adder:
             return jaxprs.bind(eqn, inputs)
         carry = inputs[first : first + count]
         for i, route in carried.items():
-            self.add(route, None if found.is_zero(eqn.invars[first + i]) else carry[i])
-            carry[i] = None
+            self.add(
+                route, _ADDED if found.is_zero(eqn.invars[first + i]) else carry[i]
+            )
+            carry[i] = _ADDED
 
-        def step(state: ArrayTree, sliced: ArrayTree) -> ArrayTree:
+        def step(
+            state: _Carry, sliced: tuple[Array, list[Array]]
+        ) -> tuple[_Carry, list[Array]]:
             (carry, sums), (row, xs) = state, sliced
             adder = _Adder(dict(sums), self.weight, self.reduced)
             rows = {i: route.part({0: row}, 0) for i, route in stacked.items()}
@@ -295,7 +314,7 @@ class _Adder:
         return [*carry, *ys]
 
 
-def _is_wide(total: Array) -> bool:
+def _is_wide(total: Shaped) -> bool:
     """Whether `total` can take many small additions in place of one large one."""
     return total.dtype == arrays.at_least_float32(total.dtype)
 
@@ -309,9 +328,9 @@ def _accumulates(body: Program, position: int, output: int, route: Route) -> boo
     return _is_wide(route.like) and back is not None and back.is_direct
 
 
-def _barrier(xs: list[Leaf]) -> list[Leaf]:
+def _barrier(xs: list[Array]) -> list[Array]:
     """An optimization barrier that changes no array's type."""
-    groups: dict[frozenset[Leaf], dict[int, Array]] = {}
+    groups: dict[frozenset[Hashable], dict[int, Array]] = {}
     for i, x in enumerate(xs):
         if isinstance(x, jax.Array) and not isinstance(x, jax.Ref):
             groups.setdefault(mapped.varying(x), {})[i] = x

@@ -6,20 +6,53 @@ none of them.
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+)
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 
 from jaccum._base import arrays, warn
-from jaccum._base.types import Fun, Leaf, PyTree, Shaped
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
+    from jax.extend.source_info_util import SourceInfo
+
 
 # `jax.extend.core` has classes for these, but the dense paths must run without it.
+class Variable(Protocol):
+    """A variable or a literal. Only a literal has a `val`."""
+
+    aval: ShapedArray
+    val: Array
+
+
+class Equation(Protocol):
+    invars: list[Variable]
+    outvars: list[Variable]
+    primitive: "Primitive"
+    params: dict[str, Any]
+    effects: set[Hashable]
+    ctx: Any
+    source_info: "SourceInfo"
+
+    def replace(self, **fields: object) -> "Equation": ...
+
+
 Jaxpr: TypeAlias = Any
-Equation: TypeAlias = Any
-Variable: TypeAlias = Any
-Environment: TypeAlias = dict[Variable, Leaf]
+"""Open or closed. Its fields differ between releases: read it with `program`."""
+
+_T = TypeVar("_T")
+Environment: TypeAlias = dict[Variable, Array]
 
 # These keep an axis and still move values along it, under the parameter given.
 _ALONG_AXIS = {
@@ -36,6 +69,15 @@ _HIGH_LEVEL = {
 }
 
 
+class Structure(Protocol):
+    """A `jax.tree_util.PyTreeDef`, which type checkers cannot read."""
+
+    num_leaves: int
+
+    def children(self) -> list["Structure"]: ...
+    def unflatten(self, leaves: Iterable[object]) -> Any: ...
+
+
 class Program(NamedTuple):
     """A jaxpr, whether it came open or closed."""
 
@@ -44,18 +86,18 @@ class Program(NamedTuple):
     outputs: Sequence[Variable]
     constants: Environment
 
-    def environment(self, args: Sequence[Leaf]) -> Environment:
+    def environment(self, args: Sequence[Array]) -> Environment:
         return {**self.constants, **dict(zip(self.inputs, args, strict=True))}
 
 
 def program(jaxpr: Jaxpr) -> Program:
     consts = getattr(jaxpr, "consts", ())
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    constants = dict(zip(jaxpr.constvars, consts, strict=False))
+    constants: Environment = dict(zip(jaxpr.constvars, consts, strict=False))
     return Program(jaxpr.invars, jaxpr.eqns, jaxpr.outvars, constants)
 
 
-def trace(fun: Fun, *args: PyTree) -> tuple[Program, PyTree]:
+def trace(fun: Callable[..., object], *args: object) -> tuple[Program, Structure]:
     """Returns the program of `fun`, and the structure of its result."""
     jaxpr, result = jax.make_jaxpr(fun, return_shape=True)(*args)
     return program(jaxpr), jax.tree.structure(result)
@@ -65,7 +107,7 @@ def is_literal(atom: Variable) -> bool:
     return hasattr(atom, "val")
 
 
-def read(env: Environment, atom: Variable) -> Leaf:
+def read(env: Mapping[Variable, _T], atom: Variable) -> _T | Array:
     return atom.val if is_literal(atom) else env[atom]
 
 
@@ -73,7 +115,7 @@ def variables(atoms: Sequence[Variable]) -> list[Variable]:
     return [x for x in atoms if not is_literal(x)]
 
 
-def type_of(atom: Variable) -> Shaped:
+def type_of(atom: Variable) -> jax.ShapeDtypeStruct:
     aval = atom.aval
     return jax.ShapeDtypeStruct(
         aval.shape,
@@ -95,7 +137,7 @@ def is_high_level(eqn: Equation) -> bool:
     return eqn.primitive.name == "call_hi_primitive"
 
 
-def parameters(eqn: Equation) -> dict[str, Leaf]:
+def parameters(eqn: Equation) -> dict[str, Any]:
     """An equation's parameters, to read. A body is under "jaxpr" or "call_jaxpr"."""
     if not is_high_level(eqn):
         return eqn.params
@@ -136,14 +178,14 @@ def at_line_of(eqn: Equation) -> contextlib.AbstractContextManager[object]:
     return source.user_context(eqn.source_info.traceback, name_stack=scope)
 
 
-def bind(eqn: Equation, args: Sequence[Leaf]) -> list[Leaf]:
+def bind(eqn: Equation, args: Sequence[Array]) -> list[Array]:
     """Runs one equation."""
     with context(eqn):
         out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
-def run(program: Program, args: Sequence[Leaf]) -> list[Leaf]:
+def run(program: Program, args: Sequence[Array]) -> list[Array]:
     env = program.environment(args)
     for eqn in program.equations:
         outputs = bind(eqn, [read(env, x) for x in eqn.invars])
@@ -151,7 +193,7 @@ def run(program: Program, args: Sequence[Leaf]) -> list[Leaf]:
     return [read(env, x) for x in program.outputs]
 
 
-def replay(program: Program, args: Sequence[Leaf]) -> list[Leaf]:
+def replay(program: Program, args: Sequence[Array]) -> list[Array]:
     """Like `run`, within a trace whose equations will be asked for their `location`."""
     env = program.environment(args)
     for eqn in program.equations:
@@ -180,7 +222,7 @@ def split(whole: Program, late: int, early: int) -> tuple[Program, Program]:
     return Program(*first, whole.constants), Program(*second, whole.constants)
 
 
-def is_jaxpr(x: Leaf) -> bool:
+def is_jaxpr(x: object) -> bool:
     return hasattr(x, "eqns")
 
 
@@ -209,7 +251,7 @@ def is_branch(eqn: Equation) -> bool:
     return name(eqn) == "cond"
 
 
-def manual_axes(eqn: Equation) -> set[Leaf]:
+def manual_axes(eqn: Equation) -> set[Hashable]:
     """The mesh axes that `eqn` maps over, if it is a `shard_map`."""
     if name(eqn) != "shard_map":
         return set()
@@ -219,7 +261,7 @@ def manual_axes(eqn: Equation) -> set[Leaf]:
     return {*jax.tree.leaves(list(specs))}.union(*own)
 
 
-def remat_options(eqn: Equation) -> dict[str, Leaf] | None:
+def remat_options(eqn: Equation) -> dict[str, Any] | None:
     """The keywords of the `jax.checkpoint` that made `eqn`, if one did."""
     if name(eqn) not in ("remat2", "checkpoint"):
         return None
@@ -233,7 +275,7 @@ def remat_options(eqn: Equation) -> dict[str, Leaf] | None:
 class Scan(NamedTuple):
     num_consts: int
     num_carry: int
-    options: dict[str, Leaf]
+    options: dict[str, Any]
 
 
 def as_scan(eqn: Equation) -> Scan | None:
@@ -349,7 +391,7 @@ def with_body(
     return new.replace(invars=eqn.invars, outvars=eqn.outvars)
 
 
-def edit(jaxpr: Jaxpr, **fields: Leaf) -> Jaxpr:
+def edit(jaxpr: Jaxpr, **fields: object) -> Jaxpr:
     """Replaces fields of a jaxpr, and leaves it as open or as closed as it was."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     if inner is not jaxpr:
@@ -359,13 +401,13 @@ def edit(jaxpr: Jaxpr, **fields: Leaf) -> Jaxpr:
 
 
 def map_params(
-    eqn: Equation, applies: Callable[[Leaf], bool], fun: Fun
-) -> dict[str, Leaf]:
+    eqn: Equation, applies: Callable[[object], bool], fun: Callable[[Any], object]
+) -> dict[str, Any]:
     """An equation's parameters, with `fun` applied to some, in tuples too."""
 
-    def visit(x: Leaf) -> Leaf:
-        if type(x) in (tuple, list):
-            return type(x)(map(visit, x))
+    def visit(x: object) -> object:
+        if isinstance(x, tuple | list) and type(x) in (tuple, list):
+            return (tuple if isinstance(x, tuple) else list)(map(visit, x))
         return fun(x) if applies(x) else x
 
     return {key: visit(x) for key, x in eqn.params.items()}

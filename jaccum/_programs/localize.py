@@ -7,18 +7,19 @@ constraint in its program. The other axes stay as they were.
 
 import contextlib
 from collections.abc import Hashable, Iterator
+from typing import Any, cast
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaccum._base import arrays, mapped
-from jaccum._base.types import Axes, Leaf
+from jaccum._base.types import Axes
 from jaccum._programs import jaxprs
 from jaccum._programs.jaxprs import Equation, Jaxpr, Program, Variable
 
 
 def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
-    def keep(names: Leaf) -> Leaf:
+    def keep(names: Hashable) -> Hashable:
         if names is PartitionSpec.UNCONSTRAINED:
             return names
         return tuple(a for a in mapped.as_axes(names) if a not in axes) or None
@@ -30,7 +31,7 @@ def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     )
 
 
-def _is_sharding(x: Leaf) -> bool:
+def _is_sharding(x: object) -> bool:
     return isinstance(x, NamedSharding)
 
 
@@ -56,7 +57,7 @@ def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
     """Retypes `jaxpr` for the inside of a `shard_map` over `axes` of `mesh`."""
     from jax.extend import core
 
-    renamed: dict[Variable, Variable] = {}
+    renamed: dict[Variable, core.Var] = {}
 
     def local_mesh(old: AbstractMesh) -> AbstractMesh:
         if old.axis_names != mesh.axis_names:
@@ -64,10 +65,10 @@ def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
         types = dict(zip(old.axis_names, old.axis_types, strict=True))
         return mesh.update_axis_types(types | dict.fromkeys(axes, AxisType.Manual))
 
-    def applies(x: Leaf) -> bool:
+    def applies(x: object) -> bool:
         return isinstance(x, NamedSharding | AbstractMesh) or jaxprs.is_jaxpr(x)
 
-    def retype(x: Leaf) -> Leaf:
+    def retype(x: NamedSharding | AbstractMesh | Jaxpr) -> Any:
         if isinstance(x, NamedSharding):
             return x.update(
                 mesh=local_mesh(x.mesh.abstract_mesh), spec=without(x.spec, axes)
@@ -79,15 +80,15 @@ def localize(jaxpr: Jaxpr, mesh: AbstractMesh, axes: Axes) -> Jaxpr:
         atoms = {k: [*map(atom, getattr(inner, k))] for k in fields}
         return jaxprs.edit(x, eqns=[*map(equation, inner.eqns)], **atoms)
 
-    def atom(x: Variable) -> Variable:
+    def atom(x: Variable) -> Variable | core.Literal | core.Var:
         if not hasattr(x.aval, "sharding"):
             return x
         aval = x.aval.update(sharding=retype(x.aval.sharding))
         if jaxprs.is_literal(x):
             return core.Literal(x.val, aval)
-        return renamed.setdefault(x, type(x)(aval))
+        return renamed.setdefault(x, cast(type[core.Var], type(x))(aval))
 
-    def equation(eqn: Equation) -> Equation:
+    def equation(eqn: Equation) -> Equation | core.JaxprEqn:
         # A new equation records the settings that it is made under.
         with eqn.ctx.manager, using(local_mesh(jax.sharding.get_abstract_mesh())):
             if jaxprs.is_high_level(eqn) and jaxprs.passes_operands(eqn):

@@ -7,16 +7,17 @@ ever made.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaccum._base import mapped
 from jaccum._base.arrays import vary_like
-from jaccum._base.types import ArrayTree, DType, Fun, Leaf, PyTree
+from jaccum._base.types import PyTree, Tree
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation
 from jaccum._rows.merging import join
@@ -29,7 +30,7 @@ class _Table:
 
     name: str
     array: Array
-    casts: tuple[DType, ...] = ()
+    casts: tuple[np.dtype, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -42,15 +43,21 @@ class _Read:
     rows: Array
 
 
+_Aux = TypeVar("_Aux")
+_Value = Array | _Table
 # Taps and reads are dicts by the equation's position, nested as the programs are.
 _ByEquation = dict[int, PyTree]
 
 
-def _is_read(x: Leaf) -> bool:
+def _is_read(x: object) -> bool:
     return isinstance(x, _Read)
 
 
-def vjp(fun: Fun, tables: dict[str, Array], dense: ArrayTree) -> tuple[Fun, PyTree]:
+def vjp(
+    fun: Callable[[dict[str, Array], Tree], tuple[object, _Aux]],
+    tables: dict[str, Array],
+    dense: Tree,
+) -> tuple[Callable[[object], tuple[dict[str, IndexedSlices], Tree]], _Aux]:
     """Differentiates `result, aux = fun(tables, dense)`, where `tables` is by name.
 
     Returns:
@@ -62,7 +69,9 @@ def vjp(fun: Fun, tables: dict[str, Array], dense: ArrayTree) -> tuple[Fun, PyTr
     program, structure = jaxprs.trace(fun, tables, dense)
     markers = [_Table(name, tables[name]) for name in sorted(tables)]
 
-    def tapped(taps: _ByEquation, dense: ArrayTree) -> PyTree:
+    def tapped(
+        taps: _ByEquation, dense: Tree
+    ) -> tuple[object, tuple[_Aux, _ByEquation]]:
         outputs, reads = _run(program, markers + jax.tree.leaves(dense), taps)
         result, aux = structure.unflatten(_no_tables(outputs, "the function's result"))
         return result, (aux, reads)
@@ -73,7 +82,7 @@ def vjp(fun: Fun, tables: dict[str, Array], dense: ArrayTree) -> tuple[Fun, PyTr
     taps = jax.tree.map(lambda read: jnp.zeros_like(read.rows), reads, is_leaf=_is_read)
     _, pull_back, (aux, reads) = jax.vjp(tapped, taps, dense, has_aux=True)
 
-    def gradients(cotangent: ArrayTree) -> ArrayTree:
+    def gradients(cotangent: object) -> tuple[dict[str, IndexedSlices], Tree]:
         by_tap, dense_grads = pull_back(cotangent)
         parts = {name: [] for name in tables}
         found = jax.tree.leaves(reads, _is_read), jax.tree.leaves(by_tap)
@@ -95,37 +104,40 @@ def _table_grad(table: Array, parts: list[tuple[Array, Array]]) -> IndexedSlices
 
 
 def _run(
-    program: jaxprs.Program, args: Sequence[Leaf], taps: _ByEquation
-) -> tuple[list[Leaf], _ByEquation]:
-    env = program.environment(args)
+    program: jaxprs.Program, args: Sequence[_Value], taps: _ByEquation
+) -> tuple[Sequence[_Value], _ByEquation]:
+    env: dict[jaxprs.Variable, _Value] = {**program.constants}
+    env.update(zip(program.inputs, args, strict=True))
     reads = {}
     for position, eqn in enumerate(program.equations):
         inputs = [jaxprs.read(env, atom) for atom in eqn.invars]
         if any(isinstance(x, _Table) for x in inputs):
             outputs, reads[position] = _use_table(eqn, inputs, taps.get(position))
         else:
-            outputs = jaxprs.bind(eqn, inputs)
+            outputs = jaxprs.bind(eqn, cast(list[Array], inputs))
         env.update(zip(eqn.outvars, outputs, strict=True))
     return [jaxprs.read(env, atom) for atom in program.outputs], reads
 
 
 def _use_table(
-    eqn: Equation, inputs: list[Leaf], tap: PyTree
-) -> tuple[list[Leaf], PyTree]:
+    eqn: Equation, inputs: list[_Value], tap: PyTree
+) -> tuple[Sequence[_Value], PyTree]:
     if jaxprs.is_call(eqn):
         return _run(jaxprs.body(eqn), inputs, tap or {})
     if (options := jaxprs.remat_options(eqn)) is not None:
         return _remat(jaxprs.body(eqn), options, inputs, tap or {})
     if scan := jaxprs.as_scan(eqn):
         return _scan(jaxprs.body(eqn), scan, inputs, tap or {})
-    table, *rest = inputs
-    _no_tables(rest, f"`{jaxprs.name(eqn)}`")
+    table, rest = (
+        cast(_Table, inputs[0]),
+        _no_tables(inputs[1:], f"`{jaxprs.name(eqn)}`"),
+    )
     if primitives.is_identity(eqn) and not rest:
         (array,) = jaxprs.bind(eqn, [table.array])
         return [dataclasses.replace(table, array=array)], None
     if (dtype := primitives.float_cast(eqn)) is not None:
         return [dataclasses.replace(table, casts=(*table.casts, dtype))], None
-    lookup = primitives.as_lookup(eqn, inputs)
+    lookup = primitives.as_lookup(eqn, [table.array, *rest])
     if lookup is None:
         _refuse(table, f"`{jaxprs.name(eqn)}`")
     (out,) = jaxprs.bind(eqn, [table.array, *rest])
@@ -141,10 +153,10 @@ def _use_table(
 
 def _remat(
     body: jaxprs.Program,
-    options: dict[str, Leaf],
-    inputs: list[Leaf],
+    options: dict[str, Any],
+    inputs: list[_Value],
     taps: _ByEquation,
-) -> tuple[list[Leaf], _ByEquation]:
+) -> tuple[Sequence[_Value], _ByEquation]:
     tables = {}  # NNX returns a module's state, tables and all.
 
     def run() -> PyTree:
@@ -159,15 +171,17 @@ def _remat(
 
 
 def _scan(
-    body: jaxprs.Program, scan: jaxprs.Scan, inputs: list[Leaf], taps: _ByEquation
-) -> tuple[list[Leaf], _ByEquation]:
+    body: jaxprs.Program, scan: jaxprs.Scan, inputs: list[_Value], taps: _ByEquation
+) -> tuple[Sequence[_Value], _ByEquation]:
     consts = inputs[: scan.num_consts]
     moving = _no_tables(inputs[scan.num_consts :], "the carry or `xs` of a `scan`")
 
-    def step(carry: list[Leaf], sliced: ArrayTree) -> PyTree:
+    def step(
+        carry: list[Array], sliced: tuple[list[Array], _ByEquation]
+    ) -> tuple[list[Array], tuple[list[Array], _ByEquation]]:
         xs, taps = sliced
-        outputs, reads = _run(body, [*consts, *carry, *xs], taps)
-        _no_tables(outputs, "the result of a `scan`")
+        results, reads = _run(body, [*consts, *carry, *xs], taps)
+        outputs = _no_tables(results, "the result of a `scan`")
         return outputs[: scan.num_carry], (outputs[scan.num_carry :], reads)
 
     carry, xs = moving[: scan.num_carry], moving[scan.num_carry :]
@@ -175,11 +189,11 @@ def _scan(
     return [*carry, *ys], reads
 
 
-def _no_tables(values: list[Leaf], where: str) -> list[Leaf]:
+def _no_tables(values: Sequence[_Value], where: str) -> list[Array]:
     for value in values:
         if isinstance(value, _Table):
             _refuse(value, where)
-    return values
+    return cast(list[Array], list(values))
 
 
 def _refuse(table: _Table, where: str) -> NoReturn:

@@ -4,17 +4,20 @@ Their names and parameters are not stable, so only this package reads them.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaccum._base.arrays import replicate
-from jaccum._base.types import DType, Fun, Leaf
 from jaccum._programs.jaxprs import Equation, Variable, context, name
 from jaccum._rows.slices import widen
+
+Product = Callable[[Array, Array, DTypeLike], Array]
 
 # These give back their operand's values, and change at most its placement or label.
 _IDENTITIES = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
@@ -28,7 +31,7 @@ def is_constraint(eqn: Equation) -> bool:
     return name(eqn) == "sharding_constraint"
 
 
-def float_cast(eqn: Equation) -> DType:
+def float_cast(eqn: Equation) -> np.dtype | None:
     """The dtype that `eqn` casts to, if it is a cast to a floating-point dtype."""
     if name(eqn) != "convert_element_type":
         return None
@@ -79,7 +82,7 @@ class Block(NamedTuple):
     new_axis: int | None = None
 
 
-def blocks(eqn: Equation, is_zero: Fun) -> list[Block] | None:
+def blocks(eqn: Equation, is_zero: Callable[[Variable], bool]) -> list[Block] | None:
     """Recognizes the gradients of static slices, of `split` and of `unstack`."""
     operands, params = eqn.invars, eqn.params
     if name(eqn) == "pad" and is_zero(operands[1]):
@@ -102,7 +105,7 @@ def is_update(eqn: Equation) -> bool:
     return name(eqn) == "dynamic_update_slice"
 
 
-def as_scatter_add(eqn: Equation) -> Fun | None:
+def as_scatter_add(eqn: Equation) -> Callable[[Array, Array, Array], Array] | None:
     """`eqn` as a function of `(operand, indices, updates)` of any dtype."""
     if name(eqn) != "scatter-add":
         return None
@@ -116,7 +119,7 @@ def sums_products(eqn: Equation) -> bool:
     return name(eqn) in (*products, "reduce_sum", "scatter-add")
 
 
-def as_product(eqn: Equation) -> Fun | None:
+def as_product(eqn: Equation) -> Product | None:
     """`eqn` as a function of two operands and the dtype of the result."""
     if name(eqn) != "dot_general":
         return None
@@ -188,7 +191,7 @@ def as_lookup(eqn: Equation, args: Sequence[Array]) -> Lookup | None:
 
 
 def _gather(
-    shape: tuple[int, ...], params: dict[str, Leaf], starts: Array
+    shape: tuple[int, ...], params: dict[str, Any], starts: Array
 ) -> Lookup | None:
     numbers, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
     mapped = numbers.start_index_map

@@ -7,15 +7,16 @@ and gives each term a `Route` into its sum, so that the steps need not run.
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaccum._base import mapped
-from jaccum._base.types import DType, Fun, Leaf, Shaped
+from jaccum._base.types import Shaped
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
@@ -40,11 +41,11 @@ class Route:
     like: Shaped
     whole: frozenset[int]
     order: tuple[int | None, ...]
-    starts: Mapping[int, Leaf] = dataclasses.field(default_factory=dict)
-    prepare: Fun | None = None
-    constrain: Fun | None = None
+    starts: Mapping[int, int | Array] = dataclasses.field(default_factory=dict)
+    prepare: Callable[[Array], Array] | None = None
+    constrain: Callable[[Array], Array] | None = None
     in_blocks: bool = True
-    added_in: DType = None
+    added_in: np.dtype | None = None
 
     @property
     def is_direct(self) -> bool:
@@ -65,7 +66,7 @@ class Route:
     def renumbered(self, key: int) -> Self:
         return dataclasses.replace(self, key=key, like=jax.typeof(self.like))
 
-    def after(self, step: Fun) -> Self:
+    def after(self, step: Callable[[Array], Array]) -> Self:
         """The route of `x`, if this one is that of `step(x)`."""
         rest = self.prepare or (lambda x: x)
         return dataclasses.replace(self, prepare=lambda x: rest(step(x)))
@@ -76,11 +77,13 @@ class Route:
         order = tuple(None if a is None else permutation[a] for a in self.order)
         return dataclasses.replace(self, order=order)
 
-    def has_parts(self, axes: Leaf) -> bool:
+    def has_parts(self, axes: Iterable[int]) -> bool:
         """Whether the term can be added in pieces along its `axes`."""
         return not self.prepare and self.whole.isdisjoint(map(self.order.index, axes))
 
-    def part(self, starts: Mapping[int, Leaf], new_axis: int | None = None) -> Self:
+    def part(
+        self, starts: Mapping[int, int | Array], new_axis: int | None = None
+    ) -> Self:
         """The route of the block at `starts`, which may lack the term's `new_axis`."""
         moved = dict(self.starts)
         for axis, start in starts.items():
@@ -116,7 +119,7 @@ class Terms:
         self._uses = collections.Counter(jaxprs.variables(atoms))
         self._bodies = jaxprs.count_bodies(program)
         self.routes: dict[Variable, list[Route]] = {}
-        self.literals: list[tuple[Leaf, Route]] = []
+        self.literals: list[tuple[Array, Route]] = []
         self.skipped: set[int] = set()
         pending = [(program.outputs[i], route) for i, route in routes.items()]
         while pending:

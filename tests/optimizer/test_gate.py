@@ -12,17 +12,10 @@ from tests import support
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, momentum=0.9))
 
 
-def pretend(monkeypatch, platform):
-    def choose(*args, default, **branches):
-        return branches.get(platform, default)(*args)
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
-
-
 @pytest.mark.parametrize("mapping", [None, "checked"])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_an_accelerators_order_matches_big_batches(monkeypatch, platform, mapping):
-    pretend(monkeypatch, platform)
+    support.pretend(monkeypatch, platform)
     params, batches = (
         support.make_params(),
         [support.make_batch(8, i) for i in range(4)],
@@ -41,7 +34,7 @@ def test_an_accelerators_order_matches_big_batches(monkeypatch, platform, mappin
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_an_accelerator_keeps_dropped_and_weightless_nans_out(monkeypatch, platform):
-    pretend(monkeypatch, platform)
+    support.pretend(monkeypatch, platform)
     inner = optax.chain(optax.clip_by_global_norm(99.0), optax.sgd(1.0))
     tx = jaccum.accumulate(inner, 2, keep_max=[False, True])
     state, seen = tx.init([jnp.zeros(2)] * 2), []
@@ -55,7 +48,7 @@ def test_an_accelerator_keeps_dropped_and_weightless_nans_out(monkeypatch, platf
 
 @pytest.mark.parametrize("replicas", [None, 2])
 def test_an_accelerators_train_step_matches_big_batches(monkeypatch, replicas):
-    pretend(monkeypatch, "cuda")
+    support.pretend(monkeypatch, "cuda")
     inner = optax.sgd(0.1, momentum=0.9)  # Unlike a clip, it sees the gradient's scale.
     tx = jaccum.accumulate(inner, 2, axis_name=replicas and "data")
     step = jaccum.train_step(support.weighted_loss, tx, microbatch_size=2)
