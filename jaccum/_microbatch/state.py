@@ -114,7 +114,7 @@ class Keeper(NamedTuple):
         return [how.finish(x, total, axes) for how, x, total in parts]
 
 
-def rules_of(call: Call, types: Sequence[ShapedArray]) -> list[str | None]:
+def rules_of(call: Call, types: Sequence[Shaped]) -> list[str | None]:
     """The entry in `state_reduction` for each of the state's arrays."""
     given, state = call.settings.state_reduction, call.state
     chosen = checks.broadcast_prefix("state_reduction", given, "state", state)
