@@ -1,5 +1,6 @@
 """`fit_microbatch_size`: the largest size that fits, found by compiling."""
 
+import re
 from collections.abc import Callable, Iterable
 
 import jax
@@ -7,6 +8,13 @@ import jax.numpy as jnp
 from jax.stages import Compiled, Lowered
 
 from jaccum._base import checks
+
+# JAX has no class for this error. A GPU's autotuner allocates while it compiles, and
+# may report a failure under another status code, so the words are all that is left.
+_OUT_OF_MEMORY = re.compile(
+    r"resource.exhausted|out.of.memory|(failed|unable) to allocate|alloc_failed",
+    re.IGNORECASE,
+)
 
 
 def fit_microbatch_size(
@@ -101,7 +109,7 @@ def _shortfall(
     try:
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not _OUT_OF_MEMORY.search(str(error)):
             raise
         return f"At size {size} the compiler says: {str(error).splitlines()[0]}"
     needed = _peak(compiled)

@@ -93,6 +93,12 @@ def test_only_the_compilers_memory_error_means_that_it_does_not_fit():
 
     full = "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used 99G of 95G."
     assert fit(full, [1, 2, 3, 4, 5]) == 2
+    for tuner in [
+        "INTERNAL: Failed to profile configs: Out of memory while trying to allocate.",
+        "UNKNOWN: Autotuning failed:\nCUDA_ERROR_OUT_OF_MEMORY",
+        "INTERNAL: Failed to allocate 17179869184 bytes for the redzone",
+    ]:
+        assert fit(tuner, [1, 2, 3, 4, 5]) == 2
     with pytest.raises(ValueError, match=r"size 3 .* Used 99G of 95G"):
         fit(full, [3, 4])
     with pytest.raises(jax.errors.JaxRuntimeError, match="INTERNAL"):

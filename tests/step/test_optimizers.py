@@ -191,6 +191,41 @@ def test_sophia_gets_the_whole_batchs_curvature_in_one_microbatchs_memory():
     assert hlo.temporaries(compiled) < 4 * w.size * x.size / 4
 
 
+def normalized(w, batch):
+    y = jnp.sin(batch[0] @ w)
+    return jnp.mean(y / y.std() * batch[0][:, :2])
+
+
+def learned_weights(w, batch):
+    y = jnp.sin(batch[0] @ w)
+    return jaccum.reduce_loss(y**2, jnp.exp(y)) + jaccum.reduce_loss(y, batch[1])
+
+
+def by_token(w, batch):
+    return jaccum.reduce_loss(jnp.sin(batch[0][:, :, None] * w[0]) ** 3, batch[0] > 0)
+
+
+@pytest.mark.parametrize(
+    ("fun", "options"),
+    [
+        (normalized, {"reduction": "auto"}),
+        (learned_weights, {}),
+        (learned_weights, {"optimize": False}),
+        (by_token, {"trim": jaccum.Trim(lambda batch: batch[0] > 0, halvings=1)}),
+    ],
+)
+def test_the_curvature_is_the_whole_batchs_however_the_loss_is_split(fun, options):
+    tx, w, batch = contrib.sophia(1.0, b2=0.0), PARAMS["w"], (ROWS[0], MASK)
+
+    def obj_fn(w):
+        return getattr(value := fun(w, batch), "value", value)
+
+    expected = jax.jit(lambda: tx.update(w, tx.init(w), w, obj_fn=obj_fn)[1])()
+    step = jaccum.train_step(fun, tx, microbatch_size=2, **options)
+    state = step(w, step.init(w), batch)[1]
+    assert_close(*(optax.tree.get(x, "nu") for x in (state, expected)), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -273,6 +308,15 @@ def test_tx_kwargs_reach_the_windows_own_keywords(replicas):
             w, state, _ = step(w, state, np.float32(x), tx_kwargs=keywords)
     assert_close((w, state.value), (-(2.5 + 3 * 6) / 4, (2 + 3 * 6) / 4))
     assert state.dropped == (replicas or 1)
+
+
+def test_a_summed_window_counts_the_callers_value_once_over_its_replicas():
+    tx = jaccum.accumulate(SGD, 1, reduction="sum", axis_name="data")
+    step = jaccum.train_step(lambda w, x: jnp.sum(w * x), tx, reduction="sum")
+    with jax.set_mesh(support.make_mesh(data=2)):
+        w, x = jnp.zeros(()), np.float32([1, 3])
+        w, state, _ = step(w, step.init(w), x, tx_kwargs={"value": 7.0})
+    assert (w, state.value) == (-4, 7)
 
 
 def test_a_window_runs_a_line_search_on_the_callers_function():

@@ -231,6 +231,12 @@ def test_a_wrapped_window_still_gets_the_weights():
     assert train(jaccum.train_step(mean_loss, tx), 0 * ONE, batches)[0] == -4
 
 
+def test_a_wrapped_summed_window_adds_each_call_once():
+    tx = optax.chain(optax.zero_nans(), jaccum.accumulate(SGD, 2, reduction="sum"))
+    step = jaccum.train_step(lambda w, x: jnp.sum(w * x), tx, reduction="sum")
+    assert train(step, 0 * ONE, jnp.array([[1.0, 2.0], [3.0, 10.0]]))[0] == -16
+
+
 def test_a_wrapped_window_still_keeps_the_largest():
     tap = jax.custom_vjp(lambda x, largest: x)
     tap.defvjp(lambda x, _: (x, x), lambda x, g: (g, x.max()))
