@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained GPT-2 on padded paragraphs, a microbatch at a time.
+"""Fine-tunes a pretrained GPT-2 in microbatches, without running the padding.
 
     python examples/finetune.py --text notes.txt --checkpoint run/
 
@@ -20,6 +20,9 @@ import pretrained
 from tqdm import trange
 
 import jaccum
+
+# Attention is causal and padding comes last, so cutting it changes no token's loss.
+TRIM = jaccum.Trim(lambda batch: batch[1])
 
 
 def load_model(name):
@@ -70,8 +73,9 @@ def make_parser():
     add("--steps", type=int, default=30, help="updates in all")
     add("--save-every", type=int, default=10, help="updates between checkpoints")
     add("--batch-size", type=int, default=16, help="paragraphs in an update")
-    add("--microbatch-size", type=int, default=2, help="paragraphs in memory at once")
+    add("--microbatch-size", type=int, default=2, help="full paragraphs at once")
     add("--length", type=int, default=128, help="the most tokens in a paragraph")
+    add("--no-trim", action="store_true", help="run the padding too")
     add("--learning-rate", type=float, default=1e-4, help="AdamW's")
     return parser
 
@@ -95,7 +99,10 @@ def main(argv=None):
 
     loss = functools.partial(loss_fn, num_heads=config["n_head"])
     tx, size = make_optimizer(args.learning_rate), args.microbatch_size
-    train_step = jaccum.train_step(loss, tx, microbatch_size=size, donate=True)
+    trim = None if args.no_trim else TRIM
+    train_step = jaccum.train_step(
+        loss, tx, microbatch_size=size, trim=trim, donate=True
+    )
     evaluate = jaccum.microbatch(loss, microbatch_size=size)
     test = tokens[:held_out], mask[:held_out]
 

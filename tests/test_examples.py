@@ -50,6 +50,8 @@ def test_fine_tuning_learns_and_resumes_exactly(tmp_path):
     resumed, restored, _ = run("--steps=8", f"--checkpoint={tmp_path / 'run'}")
     assert after < halfway == restored < before
     support.assert_same(resumed, unbroken)
+    *_, padded = run("--steps=8", "--no-trim")
+    assert after == pytest.approx(padded, rel=1e-4)
 
 
 @pytest.fixture
