@@ -2,104 +2,93 @@
 
 import functools
 import pathlib
+import statistics
 import sys
+import time
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 
 import jaccum
 from benchmarks import harness, hlo
-from benchmarks.harness import Step, gib, race, table
+from benchmarks.harness import Step, gib, table, update_step
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import finetune
 
-ROWS, SIZE, LENGTH = 16, 2, 128
-EVERY = ROWS // SIZE
+ROUNDS = 3
+# Keeps the gradient's norm, which the clip after it would hide.
+NORM = optax.GradientTransformation(
+    lambda _: jnp.zeros(()), lambda grads, *_: (grads, optax.tree.norm(grads))
+)
 
 
-def contestants(loss):
-    """By name: a gradient function that gives `(weight, grads)`, and a wrapper."""
+def contestants(loss, tx, size):
+    """By name, a `step((params, state), batch)`. The unsplit batch's is the first."""
+
+    def ours(trim):
+        step = jaccum.train_step(loss, tx, microbatch_size=size, trim=trim)
+        return lambda carry, batch: step(*carry, batch)[:2]
+
+    def plain(grad_fn):
+        return lambda carry, batch: update_step(tx)(carry, grad_fn(carry[0], batch))
 
     def whole(weights, batch):
-        return batch[1].sum(), jax.grad(lambda w: loss(w, batch).value)(weights)
+        return jax.grad(lambda weights: loss(weights, batch).value)(weights)
 
-    def ours(weights, batch):
-        return None, jaccum.value_and_grad(loss, microbatch_size=SIZE)(weights, batch)[
-            1
-        ]
-
-    def peer(weights, batch):
-        mean = optax.microbatching.AccumulationType.MEAN
-        return optax.microbatch(whole, 1, SIZE, mean)(weights, batch)
-
+    mean = optax.microbatching.AccumulationType.MEAN
     return {
-        "Unsplit": (whole, None),
-        "`jaccum.value_and_grad`": (ours, None),
-        "`jaccum.accumulate`": (whole, jaccum.accumulate),
-        "`optax.microbatch`": (peer, None),
-        "`optax.MultiSteps`": (whole, optax.MultiSteps),
+        "Unsplit": plain(whole),
+        "`train_step` with `trim`": ours(finetune.TRIM),
+        "`train_step` without": ours(None),
+        "`optax.microbatch`, a mean of means": plain(
+            optax.microbatch(whole, 1, size, mean)
+        ),
     }
 
 
-def make_step(grad_fn, wrap, inner, weights, batch):
-    tx = wrap(inner, EVERY) if wrap else inner
-
-    def step(carry, batch):
-        call, params, state = carry
-        if wrap:
-            batch = [x.reshape(EVERY, SIZE, -1)[call % EVERY] for x in batch]
-        weight, grads = grad_fn(params, batch)
-        updates, state = tx.update(grads, state, params, weight=weight)
-        return call + 1, optax.apply_updates(params, updates), state
-
-    carry = np.int32(0), weights, tx.init(weights)
-    return Step(step, carry, batch, calls=EVERY if wrap else 1)
+def first_gradient(state):
+    """After one update, Adam's first moment has the gradient's direction."""
+    norm, inner = state
+    moment = optax.tree.get(inner, "mu")
+    return optax.tree.scale(norm / optax.tree.norm(moment), moment)
 
 
-def gradient(contestant, weights, batch):
-    """The gradient that the optimizer is given, in float64."""
-    record = optax.GradientTransformationExtraArgs(
-        optax.tree.zeros_like,
-        lambda grads, *_, **__: (optax.tree.zeros_like(grads), grads),
-    )
-    *_, state = make_step(*contestant, record, weights, batch)()
-    for field in ("inner_state", "inner_opt_state"):
-        state = getattr(state, field, state)
-    return np.concatenate(
-        [np.ravel(x) for x in jax.tree.leaves(state)], dtype="float64"
-    )
+def rows(funs, carry, batch):
+    steps = {name: Step(fun, carry, batch) for name, fun in funs.items()}
+    seconds, errors, truth = {name: [] for name in steps}, {}, None
+    for turn in range(ROUNDS):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            _, state = jax.block_until_ready(step())
+            seconds[name].append(time.perf_counter() - start)
+            if turn == 0 and truth is None:
+                truth = jax.block_until_ready(first_gradient(state))
+            elif turn == 0:
+                errors[name] = f"{harness.error(first_gradient(state), truth):.0e}"
+    for name, step in steps.items():
+        spent = statistics.median(seconds[name]), step.compile_seconds
+        peak = gib(hlo.peak(step.compiled))
+        yield name, errors.get(name, "-"), peak, *(f"{x:.1f} s" for x in spent)
 
 
-def main():
+def main(argv=None):
+    """Takes the example's options."""
+    args = finetune.make_parser().parse_args(argv)
     harness.print_machine()
-    weights, config, tokenizer = finetune.load_model("distilbert/distilgpt2")
-    batch = [x[:ROWS] for x in finetune.tokenize(None, tokenizer, LENGTH)]
-    entries = contestants(
-        functools.partial(finetune.loss_fn, num_heads=config["n_head"])
-    )
-
-    truth = gradient(entries["Unsplit"], weights, batch)
-    errors = [
-        np.linalg.norm(gradient(entry, weights, batch) - truth) / np.linalg.norm(truth)
-        for entry in entries.values()
-    ]
-    inner = finetune.make_optimizer(1e-4)
-    steps = [make_step(*entry, inner, weights, batch) for entry in entries.values()]
-    results = zip(entries, errors, steps, race(steps, rounds=3), strict=True)
+    weights, config, tokenizer = finetune.load_model(args.model)
+    text = args.text and args.text.read_text("utf-8-sig")
+    paragraphs = finetune.tokenize(text, tokenizer, args.length)
+    batch = tuple(x[: args.batch_size] for x in paragraphs)
+    loss = functools.partial(finetune.loss_fn, num_heads=config["n_head"])
+    tx = optax.chain(NORM, finetune.make_optimizer(args.learning_rate))
+    funs = contestants(loss, tx, args.microbatch_size)
     table(
-        ["One update", "Gradient's relative error", "Peak memory", "Time"],
-        [
-            (n, f"{e:.1e}" if e else 0, gib(hlo.peak(s.compiled)), f"{t:.1f} s")
-            for n, e, s, t in results
-        ],
+        ["One update", "Gradient error", "Peak memory", "Time", "Compiling"],
+        rows(funs, (weights, tx.init(weights)), batch),
     )
-    del steps
-    lengths = batch[1].sum(axis=1)
-    print(f"The paragraphs have {lengths.min():.0f} to {lengths.max():.0f} tokens.")
-    print("With its defaults, `examples/finetune.py` prints:\n\n> ", end="")
-    finetune.main([])
+    print(f"Real tokens are {batch[1].mean():.0%} of the batch.")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,12 @@ def race(contestants, rounds=9):
     return [statistics.median(record[1:]) for record in times]
 
 
+@jax.jit
+def error(tree, truth):
+    """The L2 distance of two trees, over the second's norm."""
+    return optax.tree.norm(optax.tree.sub(tree, truth)) / optax.tree.norm(truth)
+
+
 def normal(shapes, dtype=jnp.float32, seed=0):
     keys = jax.random.split(jax.random.key(seed), len(shapes))
     pairs = zip(keys, shapes, strict=True)
@@ -70,11 +76,20 @@ def times(ratio):
     return f"{ratio:.{1 if ratio >= 3 else 2}f}x"
 
 
+def _lines(header, rows):
+    yield f"| {' | '.join(header)} |\n|{'---|' * len(header)}\n"
+    for row in rows:
+        yield f"| {' | '.join(map(str, row))} |\n"
+
+
+def markdown(header, rows):
+    return "".join(_lines(header, rows))
+
+
 def table(header, rows):
     """Prints a Markdown table, a row at a time as they are measured."""
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    for line in _lines(header, rows):
+        print(line, end="", flush=True)
     print()
 
 

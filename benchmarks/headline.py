@@ -1,64 +1,56 @@
-"""The README's figures, taken from the tables of the benchmarks' page."""
+"""The README's figures, taken from the benchmarks' page and a GPU's results."""
 
-import contextlib
-import io
+from benchmarks import harness, pages
+from benchmarks.gpu.tables import speed_up
 
-from benchmarks import pages
-from benchmarks.harness import table
-
-COMPILED = {
-    "`value_and_grad`, 888M-parameter decoder": (
-        "one-call",
-        "Scanned and checkpointed",
-    ),
-    "`accumulate`, AdamW alone": ("many-calls", "AdamW"),
-    "`train_step` over `accumulate`, the same decoder": (
-        "many-calls",
-        "`train_step`, scanned and checkpointed",
-    ),
-}
+CHECKPOINTED = "Scanned and checkpointed"
+WINDOW = "`train_step`, scanned and checkpointed"
 
 
-def markdown(page):
+def _on_a_gpu(results):
+    for what, table, row in [
+        ("`value_and_grad`, scanned and checkpointed layers", "one-call", CHECKPOINTED),
+        ("The same, 4 unrolled layers", "one-call", "Unrolled"),
+        ("`train_step` over `accumulate`, scanned layers", "many-calls", WINDOW),
+        ("`trim`, GSM8K padded to 512 tokens", "trim", "GSM8K"),
+    ]:
+        found = results["tables"].get(table, {}).get(row, {})
+        if over_optax := speed_up(found, "optax"):
+            yield what, over_optax, speed_up(found, "unsplit") or "-"
+
+
+def markdown(page, results=None):
     def row(block, name):
         for cells in pages.read(page, block):
             if name in cells.values():
                 return cells
         raise LookupError(f"{page} has no row {name!r} in {block}: measure it first.")
 
-    def compiled(section, name):
-        for target in ("h100", "v5p"):
-            cells = row(f"{target}-{section}", name)
-            saving, share = cells["optax / jaccum"], cells["jaccum / optax"]
-            more = f"{1 / float(saving[:-1]):.2f}x more"
-            yield f"{saving} fewer" if float(saving[:-1]) >= 1 else more
-            ours = cells["Temporaries: jaccum"]
-            yield "Under 0.01 GiB" if ours == "0.00 GiB" else share
+    def compiled(what, section, name):
+        cells = row(f"h100-{section}", name)
+        share = 1 / float(cells["optax / jaccum"].removesuffix("x"))
+        return what, cells["jaccum / optax"], harness.times(share)
 
-    def speed(block, name, peer):
-        return f"{row(block, name)['Speed-up']} the speed of {peer}"
-
-    pooled = row("encoder", "`jaccum.microbatch`")
+    trim = row("trim", "Speed-up over optax")
     timed = {
-        "`value_and_grad`, 5M-parameter transformer": speed(
-            "microbatch", "Transformer", "`optax.microbatch`"
-        ),
-        "`accumulate`, AdamW alone": speed("optimizer", "AdamW", "`MultiSteps`"),
-        "`sparse=` with Adagrad, a table of 1M rows": speed(
-            "sparse", "Adagrad, one call", "dense optax"
-        ),
-        "`microbatch`, a contrastive loss in 16 microbatches": (
-            pooled["Over the unsplit batch's"] + " the unsplit batch's temporaries"
-        ),
-        "`skip_empty`, a batch that is half padding": (
-            row("padding", "Half")["Time"] + " the time"
-        ),
+        "`trim`, GSM8K's lengths padded to 512, one small layer": trim["GSM8K"],
+        "`trim`, instructions padded to 1,024, the same": trim["Instructions"],
+        "`value_and_grad`, no padding, 5M parameters": row("microbatch", "Transformer")[
+            "Speed-up"
+        ],
+        "`accumulate`, AdamW's update alone": row("optimizer", "AdamW")["Speed-up"],
     }
-    costs = ["H100 bytes moved", "H100 temporaries", "v5p cycles", "v5p temporaries"]
-    with contextlib.redirect_stdout(io.StringIO()) as text:
-        table(
-            ["Against optax: compiled, not timed", *costs],
-            ([name, *compiled(*where)] for name, where in COMPILED.items()),
-        )
-        table(["Measured on a CPU", "Result"], timed.items())
-    return text.getvalue()
+    costs = [
+        compiled("Scanned, checkpointed layers", "one-call", CHECKPOINTED),
+        compiled("Scanned layers", "one-call", "Scanned"),
+        compiled("4 unrolled layers", "one-call", "Unrolled"),
+    ]
+    about = "A decoder's gradient, compiled for an H100 and not timed"
+    tables = [
+        (["Timed on a CPU", "Speed over optax's"], timed.items()),
+        ([about, "Temporaries over optax's", "Bytes moved over optax's"], costs),
+    ]
+    if results and (rows := list(_on_a_gpu(results))):
+        about = f"A decoder, timed on an {results['device']}"
+        tables[0] = [about, "Speed over optax's", "Over the unsplit batch's"], rows
+    return "\n".join(harness.markdown(*table) for table in tables)

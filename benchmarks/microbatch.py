@@ -1,4 +1,4 @@
-"""`value_and_grad` beside `optax.microbatch`, a plain `scan` and the unsplit batch."""
+"""`value_and_grad` beside `optax.microbatch`, `with_refs` and the unsplit batch."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import jaccum
 import jaccum.testing
-from benchmarks import harness, transformer
+from benchmarks import harness, refs, transformer
 from benchmarks.harness import Step, mib, ms, race, table, times
 
 
@@ -17,18 +17,24 @@ def mlp_loss(weights, x):
     return jnp.mean(x**2)
 
 
-def by_hand(loss, size):
+def with_refs(loss, size, mesh):
+    """On a mesh, each replica has sums of its own, and they are added up once."""
+
+    replicas = mesh.size if mesh else 1
+
     def run(params, batch):
-        # Strided, so that the rows of a sharded batch stay on their devices.
-        parts = batch.reshape(size, -1, *batch.shape[1:]).swapaxes(0, 1)
+        share = size / replicas / (len(batch) * replicas)
+        return refs.value_and_grad(loss, params, batch, size // replicas, share)
 
-        def step(total, part):
-            return optax.tree.add(total, jax.value_and_grad(loss)(params, part)), None
-
-        total, _ = jax.lax.scan(step, (0.0, optax.tree.zeros_like(params)), parts)
-        return optax.tree.scale(1 / len(parts), total)
-
-    return run
+    if mesh is None:
+        return run
+    return jax.shard_map(
+        lambda *args: jax.lax.psum(run(*args), "data"),
+        mesh=mesh,
+        in_specs=(jax.P(), jax.P("data")),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
 
 
 def peer(loss, size):
@@ -41,13 +47,16 @@ def step_of(grad_fn, params, batch):
     return Step(lambda _, *args: grad_fn(*args), (jnp.zeros(()), params), params, batch)
 
 
-def compare(name, loss, params, batch, size, axis_name=None, replicas=1):
+def compare(name, loss, params, batch, size, mesh=None, rounds=5):
+    options = {"axis_name": "data"} if mesh else {}
     ours = jaccum.value_and_grad(
-        loss, microbatch_size=size // replicas, axis_name=axis_name
+        loss, microbatch_size=size // (mesh.size if mesh else 1), **options
     )
-    grad_fns = [ours, peer(loss, size), by_hand(loss, size), jax.value_and_grad(loss)]
-    steps = [step_of(grad_fn, params, batch) for grad_fn in grad_fns]
-    seconds = race(steps, rounds=15)
+    others = peer(loss, size), with_refs(loss, size, mesh), jax.value_and_grad(loss)
+    steps = [step_of(grad_fn, params, batch) for grad_fn in (ours, *others)]
+    seconds = race(steps, rounds)
+    if not all(harness.error(s.carry[1], steps[-1].carry[1]) < 1e-4 for s in steps):
+        raise ArithmeticError(f"{name}: a gradient is not the unsplit batch's.")
     cells = [
         f"{ms(t)}, {mib(s.temporaries)}" for t, s in zip(seconds, steps, strict=True)
     ]
@@ -56,38 +65,20 @@ def compare(name, loss, params, batch, size, axis_name=None, replicas=1):
 
 def workloads():
     *params, batch = harness.normal([(1024, 1024)] * 8 + [(256, 1024)])
-    yield compare("MLP", mlp_loss, params, batch, 32)
+    yield compare("MLP", mlp_loss, params, batch, 32, rounds=11)
     mesh = Mesh(jax.devices()[:4], ("data",))
     params = jax.device_put(params, NamedSharding(mesh, jax.P()))
     batch = jax.device_put(batch, NamedSharding(mesh, jax.P("data")))
-    yield compare(
-        f"MLP, {mesh.size} devices", mlp_loss, params, batch, 32, "data", mesh.size
-    )
+    yield compare(f"MLP, {mesh.size} devices", mlp_loss, params, batch, 32, mesh)
     weights, tokens = transformer.weights(), transformer.tokens(32)
     yield compare("Transformer", transformer.loss, weights, tokens, 4)
-
-
-def growth():
-    params = harness.normal([(1024, 1024)] * 8)
-    counts = (8, 80)
-    steps = [
-        step_of(
-            jaccum.value_and_grad(mlp_loss, microbatch_size=32),
-            params,
-            *harness.normal([(32 * count, 1024)]),
-        )
-        for count in counts
-    ]
-    for count, step, seconds in zip(counts, steps, race(steps, rounds=5), strict=True):
-        yield count, ms(seconds), ms(step.compile_seconds), mib(step.temporaries)
 
 
 def main():
     jaccum.testing.set_virtual_cpus_to_at_least(4)
     harness.print_machine()
     header = ["Time, temporaries", "jaccum", "`optax.microbatch`", "Speed-up"]
-    table([*header, "Plain `scan`", "Unsplit"], workloads())
-    table(["MLP: microbatches", "Run", "Compile", "Temporaries"], growth())
+    table([*header, "`with_refs`", "Unsplit"], workloads())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,12 @@
-"""`accumulate` beside `optax.MultiSteps`."""
+"""`accumulate` beside `optax.MultiSteps`.
 
+Large temporaries come fresh from the operating system on every call. To time the work
+without those page faults, set MALLOC_MMAP_MAX_=0, MALLOC_ARENA_MAX=1 and
+MALLOC_TRIM_THRESHOLD_=1099511627776, with which glibc keeps what it frees.
+"""
+
+import argparse
 import functools
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -49,13 +54,15 @@ def plain_step(tx):
     return step
 
 
-def workloads():
+def workloads(more):
     # These go first, to find the allocator as a new training process does.
     for rows in (1, 8):
         weights, tokens = transformer.weights(), transformer.tokens(rows)
         steps = windows(CLIPPED, weights, tokens, make_step=plain_step)
         count = rows * transformer.LENGTH
         names = [f"`train_step`, {count} tokens", f"Transformer step, {count} tokens"]
+        if not more:
+            del names[1], steps[0]
         yield from compare(names, [with_train_step(weights, tokens), *steps])
     for name, inner, dtype, skip in [
         ("AdamW", ADAMW, jnp.float32, None),
@@ -63,7 +70,7 @@ def workloads():
         ("AdamW, `skip_not_finite`", ADAMW, jnp.float32, optax.skip_not_finite),
         ("Lion", optax.lion(1e-4), jnp.float32, None),
         ("AdamW, bfloat16", ADAMW, jnp.bfloat16, None),
-    ]:
+    ][: None if more else 2]:
         params, grads = (harness.normal(SHAPES, dtype, seed) for seed in (0, 1))
         yield from compare([name], windows(inner, params, grads, should_skip=skip))
 
@@ -130,15 +137,23 @@ def growth():
 
 
 def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.optimizer", description=__doc__
+    )
+    parser.add_argument(
+        "--more", action="store_true", help="rows and tables that the manual omits"
+    )
+    args = parser.parse_args()
     harness.print_machine()
     pair = ["jaccum", "`MultiSteps`"]
     sizes = ["Temporaries: jaccum", "`MultiSteps`"]
-    table(["A window of 8 calls", *pair, "Speed-up", *sizes], workloads())
-    if sys.argv[1:] == ["--first-table"]:
-        return
-    table(["Against two programs", "jaccum", "By hand", "Time"], beside_two_programs())
-    table(["Outside `jit`", *pair], outside_jit())
-    table(["10x the size", *pair], growth())
+    header = ["A window of 8 calls", *pair, "Speed-up", *sizes]
+    table(header, workloads(args.more))
+    if args.more:
+        header = ["Against two programs", "jaccum", "By hand", "Time"]
+        table(header, beside_two_programs())
+        table(["Outside `jit`", *pair], outside_jit())
+        table(["10x the size", *pair], growth())
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ LINES = {
 }
 
 
-def _point(row):
-    return tuple(float(row[column].split()[0]) for column in ("Peak memory", "Time"))
+def _point(cell):
+    time, memory = (float(part.split()[0]) for part in cell.split(","))
+    return memory, time
 
 
 def draw(page, path):
@@ -23,7 +24,7 @@ def draw(page, path):
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for name, (label, style, offset) in LINES.items():
-        points = {x["Rows at once"]: _point(x) for x in rows if x["Contestant"] == name}
+        points = {x["Rows at once"]: _point(x[name]) for x in rows if x[name] != "-"}
         [line] = axes.plot(*zip(*points.values(), strict=True), style, label=label)
         for size, point in points.items():
             text = {"color": line.get_color(), "textcoords": "offset points"}

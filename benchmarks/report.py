@@ -1,33 +1,33 @@
 """Runs benchmarks, and rewrites their tables, the plot and the README's figures."""
 
 import argparse
+import json
 import os
 import pathlib
 import subprocess
 import sys
+import time
 
-from benchmarks import headline, pages, plot
+from benchmarks import gpu, headline, pages, plot
+from benchmarks.gpu import tables
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGE = ROOT / "docs/benchmarks.md"
-KEEP_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "MALLOC_ARENA_MAX": "1",
-}
+NO_GPU = "**No GPU figure has been timed.** The command has run only with `--tiny`."
 COMPILED = {
-    "h100": ["one-call", "many-calls", "meshes", "fit"],
-    "v5p": ["one-call", "many-calls", "meshes"],
+    "h100": ["one-call", "many-calls", "auto", "trim", "meshes", "fit"],
+    "v5p": ["one-call", "many-calls"],
 }
 TIMED = [
+    "trim",
     "optimizer",
-    "replicas",
     "microbatch",
     "sizes",
+    "auto",
     "encoder",
-    "padding",
     "sparse",
-    "blocking",
+    "tracing",
+    "calls",
     "finetune",
 ]
 # Whose Python runs a section, the module and its arguments, and the environment.
@@ -38,8 +38,28 @@ SECTIONS = {
         for name in names
     },
     **{name: ("cpu", [f"benchmarks.{name}"], {}) for name in TIMED},
-    "allocator": ("cpu", ["benchmarks.optimizer", "--first-table"], KEEP_MEMORY),
+    "held-out": ("cpu", ["examples.finetune"], {"PYTHONPATH": "examples"}),
 }
+
+
+def read_results(path):
+    """A GPU's results, if there are any."""
+    if not path.exists():
+        return None
+    results = json.loads(path.read_text("utf-8"))
+    if wrong := tables.wrong_gradients(results):
+        raise ValueError(f"{path} has wrong gradients: {'; '.join(wrong)}.")
+    return results
+
+
+def rewrite(page, readme, results):
+    """Writes what is not measured here: a GPU's tables, the plot and the headline."""
+    pages.write(page, "gpu", tables.markdown(results) if results else NO_GPU)
+    try:
+        plot.draw(page, page.with_suffix(".png"))
+        pages.write(readme, "headline", headline.markdown(page, results))
+    except LookupError as error:
+        print(f"The README's figures are as they were. {error}", file=sys.stderr)
 
 
 def make_parser():
@@ -77,17 +97,13 @@ def main():
             parser.error(f"{name} needs --{target} PYTHON")
 
     for name, (target, command, env) in chosen.items():
-        python = os.path.abspath(pythons[target])
+        python, start = os.path.abspath(pythons[target]), time.monotonic()
         output = subprocess.check_output(
             [python, "-m", *command], cwd=ROOT, env=os.environ | env, text=True
         )
-        print(output, flush=True)
+        print(f"{output}{name} took {time.monotonic() - start:.0f} s.\n", flush=True)
         pages.write(PAGE, name, output)
-    try:
-        plot.draw(PAGE, PAGE.with_suffix(".png"))
-        pages.write(ROOT / "README.md", "headline", headline.markdown(PAGE))
-    except LookupError as error:
-        print(f"The README's figures are as they were. {error}", file=sys.stderr)
+    rewrite(PAGE, ROOT / "README.md", read_results(gpu.RESULTS))
 
 
 if __name__ == "__main__":

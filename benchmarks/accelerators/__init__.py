@@ -1,12 +1,10 @@
 """What an H100's and a TPU v5p's compilers make of jaccum and optax. Nothing is run.
 
 Neither needs its hardware. Each needs Python 3.12, and an environment of its own with
-the `h100` or the `v5p` extra.
+the `h100` or the `v5p` extra. The timed benchmarks share the models and contestants.
 """
 
 import os
-
-import jax
 
 # libtpu asks a cloud's metadata server about its host, unless it is told all of this.
 os.environ.update(
@@ -15,6 +13,4 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",
-    JAX_PLATFORMS="cpu",
 )
-jax.config.update("jax_platforms", "cpu")

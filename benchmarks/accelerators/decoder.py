@@ -4,9 +4,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaccum
+from benchmarks import harness
 
 HEAD = 128
 
@@ -23,6 +25,7 @@ class Decoder:
     length: int = 1024
     scanned: bool = True
     checkpointed: bool = True
+    dtype: str = "bfloat16"  # Of the arithmetic.
 
     def unrolled(self):
         """With fewer layers, because each one is compiled by itself."""
@@ -36,6 +39,17 @@ class Decoder:
         tokens = jax.ShapeDtypeStruct((rows, self.length), jnp.int32)
         mask = jax.ShapeDtypeStruct((rows, self.length), jnp.float32)
         return {"tokens": tokens, "labels": tokens, "mask": mask}
+
+    def random_batch(self, lengths):
+        """Random tokens, with a row of each of `lengths`, which are cut to fit."""
+        shape = 2, len(lengths), self.length
+        ids = np.random.default_rng(0).integers(0, self.vocabulary, shape, np.int32)
+        mask = np.float32(np.arange(self.length) < np.asarray(lengths)[:, None])
+        return {"tokens": ids[0], "labels": ids[1], "mask": mask}
+
+    def random_params(self):
+        leaves, structure = jax.tree.flatten(self.params())
+        return structure.unflatten(harness.normal([x.shape for x in leaves]))
 
     def params(self):
         def weights(*shape):
@@ -55,7 +69,7 @@ class Decoder:
         }
 
     def logits(self, params, tokens):
-        x = params["embedding"][tokens].astype(jnp.bfloat16)
+        x = params["embedding"][tokens].astype(self.dtype)
         layer = _layer
         if self.checkpointed:
             layer = jax.checkpoint(layer, prevent_cse=not self.scanned)

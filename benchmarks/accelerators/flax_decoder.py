@@ -1,4 +1,4 @@
-"""The same decoder from Flax NNX's own layers, with `dtype=bfloat16`.
+"""The same decoder from Flax NNX's own layers, which cast to its `dtype`.
 
 On a mesh, it constrains its activations to the axis "data", as large models do.
 """
@@ -7,7 +7,6 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from benchmarks.accelerators.decoder import HEAD, Decoder
@@ -27,7 +26,7 @@ def _by_rows(x, features=None):
 class Layer(nnx.Module):
     def __init__(self, config, rngs):
         d, h = config.width, config.hidden
-        options = {"dtype": jnp.bfloat16, "rngs": rngs}
+        options = {"dtype": config.dtype, "rngs": rngs}
         linear = functools.partial(nnx.Linear, use_bias=False, **options)
         self.query, self.key, self.value, self.out = (linear(d, d) for _ in range(4))
         self.gate, self.up, self.down = linear(d, h), linear(d, h), linear(h, d)
@@ -51,7 +50,7 @@ class Layer(nnx.Module):
 class Model(nnx.Module):
     def __init__(self, config, rngs):
         self.config = config
-        options = {"dtype": jnp.bfloat16, "rngs": rngs}
+        options = {"dtype": config.dtype, "rngs": rngs}
         self.embed = nnx.Embed(config.vocabulary, config.width, **options)
         self.norm = nnx.RMSNorm(config.width, **options)
         if config.scanned:

@@ -29,20 +29,35 @@ def plain_step(model, tx):
     return step
 
 
-def cost(target, decoder, row, contestant):
-    tx = WRAPPERS[contestant](UPDATES.get(row, CLIPPED), EVERY)
+def leaves(decoder):
+    """The parameters of the rows in `UPDATES`."""
+    return [jax.ShapeDtypeStruct((2 * decoder.width,) * 2, jnp.float32)] * 16
+
+
+def program(decoder, row, contestant):
+    """An optimizer, a donating `step(params, state, x)`, and its arguments' shapes.
+
+    The unsplit batch has no window, and takes all of one's rows in a call.
+    """
+    tx, rows = UPDATES.get(row, CLIPPED), EVERY
+    if contestant != "unsplit":
+        tx, rows = WRAPPERS[contestant](tx, EVERY), 1
     if row in UPDATES:
-        side = 2 * decoder.width
-        params = [jax.ShapeDtypeStruct((side, side), jnp.float32)] * 16
-        step = jax.jit(update_step(tx), donate_argnums=0)
-        arguments = (params, jax.eval_shape(tx.init, params)), params
+        params = x = leaves(decoder)
+        step = jax.jit(
+            lambda p, s, x: update_step(tx)((p, s), x), donate_argnums=(0, 1)
+        )
     else:
         model = models(decoder)[row]
         if contestant == "jaccum":
             step = jaccum.train_step(model.loss, tx, donate=True)
         else:
             step = jax.jit(plain_step(model, tx), donate_argnums=(0, 1))
-        params = model.params()
-        arguments = params, jax.eval_shape(tx.init, params), model.batch(1)
+        params, x = model.params(), model.batch(rows)
+    return tx, step, (params, jax.eval_shape(tx.init, params), x)
+
+
+def cost(target, decoder, row, contestant):
+    _, step, arguments = program(decoder, row, contestant)
     lowered = step.lower(*target.on_one_device(arguments))
     return target.cost(lowered, f"many calls {row} {contestant}", calls=EVERY)

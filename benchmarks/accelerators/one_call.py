@@ -1,11 +1,10 @@
-"""`value_and_grad` beside `optax.microbatch` and the unsplit batch."""
-
-import dataclasses
+"""`value_and_grad` beside `optax.microbatch`, `with_refs` and the unsplit batch."""
 
 import jax
 import optax
 
 import jaccum
+from benchmarks import refs
 from benchmarks.accelerators.flax_decoder import FlaxDecoder
 
 MICROBATCHES = 8
@@ -32,20 +31,30 @@ def peer(model, size, each=lambda grads: grads, total=lambda grads: grads):
     return run
 
 
+def with_refs(model, size):
+    def run(params, batch):
+        share = 1 / batch["mask"].sum()
+        return refs.value_and_grad(model.summed_loss, params, batch, size, share)
+
+    return run
+
+
 def unsplit(model, size):
     return jax.value_and_grad(model.mean_loss)
 
 
-CONTESTANTS = {"jaccum": ours, "optax": peer, "unsplit": unsplit}
+CONTESTANTS = {
+    "jaccum": ours,
+    "optax": peer,
+    "with_refs": with_refs,
+    "unsplit": unsplit,
+}
 
 
 def models(decoder):
     return {
         "Scanned": decoder.without_checkpoints(),
         "Scanned and checkpointed": decoder,
-        "The same, half the tokens": dataclasses.replace(
-            decoder, length=decoder.length // 2
-        ),
         "Unrolled": decoder.unrolled(),
         "Flax, scanned and checkpointed": FlaxDecoder.like(decoder),
     }

@@ -2,15 +2,16 @@
 
 import functools
 import re
+import time
 from typing import NamedTuple
 
 import jax
 
 import jaccum
-from benchmarks import hlo
+from benchmarks import hlo, padded
 from benchmarks.accelerators import auto, many_calls, meshes, one_call
 from benchmarks.accelerators.decoder import SMALL
-from benchmarks.harness import gib, table
+from benchmarks.harness import gib, table, times
 
 PAIR = ("jaccum", "optax")
 BLANK = "-"
@@ -32,6 +33,10 @@ def _cells(costs, field, show):
     return [show(getattr(cost, field)) if cost else BLANK for cost in costs]
 
 
+def _in_gib(nbytes):
+    return f"{nbytes / 2**30:.2f}"
+
+
 def _ratio(a, b, field, least=1):
     if a and b and getattr(b, field) >= least:
         return f"{getattr(a, field) / getattr(b, field):.2f}x"
@@ -43,21 +48,21 @@ def _work_and_memory(target, costs):
     return [
         *_cells(costs, "work", target.show),
         _ratio(peer, ours, "work"),
-        *_cells(costs, "temporaries", gib),
+        *_cells(costs, "temporaries", _in_gib),
         _ratio(ours, peer, "temporaries", least=2**20),
     ]
 
 
 def _header(target, *others):
     work = [f"{target.quantity}: jaccum", *others, "optax / jaccum"]
-    return [*work, "Temporaries: jaccum", *others, "jaccum / optax"]
+    return [*work, "Temporaries (GiB): jaccum", *others, "jaccum / optax"]
 
 
 def one_call_table(target, decoder, chosen):
     cost = functools.partial(one_call.cost, target, decoder)
     rows = chosen.costs(cost, one_call.models(decoder), one_call.CONTESTANTS)
     table(
-        ["Layers", *_header(target, "`optax.microbatch`", "Unsplit")],
+        ["Layers", *_header(target, "optax", "`with_refs`", "Unsplit")],
         ([row, *_work_and_memory(target, costs)] for row, costs in rows),
     )
 
@@ -65,13 +70,34 @@ def one_call_table(target, decoder, chosen):
 def many_calls_table(target, decoder, chosen):
     cost = functools.partial(many_calls.cost, target, decoder)
     rows = chosen.costs(cost, [*many_calls.UPDATES, *many_calls.models(decoder)])
-    peer = "`MultiSteps`"
     table(
-        ["A window of 8 calls", *_header(target, peer), "Kernels: jaccum", peer],
-        (
-            [row, *_work_and_memory(target, costs), *_cells(costs, "kernels", str)]
-            for row, costs in rows
-        ),
+        ["A window of 8 calls", *_header(target, "`MultiSteps`")],
+        ([row, *_work_and_memory(target, costs)] for row, costs in rows),
+    )
+
+
+def trim_table(target, decoder, chosen):
+    """Bytes are left out: a loop's trips depend on the lengths, and not on the HLO."""
+
+    def cost(row, trimmed):
+        work = padded.WORKLOADS[row]
+        model, start = work.model(decoder), time.process_time()
+        arguments = model.params(), model.batch(len(work.lengths))
+        grad_fn = one_call.ours(model, work.size, trim=padded.TRIM if trimmed else None)
+        compiled = jax.jit(grad_fn).lower(*target.on_one_device(arguments)).compile()
+        return hlo.temporaries(compiled), time.process_time() - start
+
+    def cells(row, _):
+        # The first pays for starting the compiler, which then counts against `trim`.
+        (ours, slow), (plain, fast) = cost(row, True), cost(row, False)
+        seconds = f"{slow:.0f} s", f"{fast:.0f} s", times(slow / fast)
+        return _in_gib(ours), _in_gib(plain), times(ours / plain), *seconds
+
+    rows = chosen.costs(cells, padded.REAL, ("jaccum",))
+    versus = ["Without", "Ratio"]
+    table(
+        ["Lengths", "Temporaries (GiB): `trim`", *versus, "Compiling: `trim`", *versus],
+        ((row, *found) for row, [found] in rows if found),
     )
 
 
@@ -79,7 +105,7 @@ def auto_table(target, decoder, chosen):
     def cells(row, costs):
         work, memory = (
             _cells(costs, "work", target.show),
-            _cells(costs, "temporaries", gib),
+            _cells(costs, "temporaries", _in_gib),
         )
         return (
             row,
@@ -97,7 +123,7 @@ def auto_table(target, decoder, chosen):
             "Loss",
             f'{target.quantity}: `"auto"`',
             *others,
-            'Temporaries: `"auto"`',
+            'Temporaries (GiB): `"auto"`',
             *others,
         ],
         (cells(*row) for row in rows),
@@ -110,11 +136,17 @@ def meshes_table(target, _, chosen):
     def cells(row, costs):
         gradient = hlo.nbytes(meshes.model_of(decoder, row).params())
         sent = _cells(costs, "communicated", lambda n: f"{n / gradient:.2f}")
-        return row, *sent, *_cells(costs, "peak", gib)
+        return row, *sent, *_cells(costs, "peak", _in_gib)
 
     rows = chosen.costs(functools.partial(meshes.cost, target, decoder), meshes.FORMS)
     table(
-        ["Form", "Gradients communicated: jaccum", "optax", "Peak: jaccum", "optax"],
+        [
+            "Form",
+            "Gradients communicated: jaccum",
+            "optax",
+            "Peak (GiB): jaccum",
+            "optax",
+        ],
         (cells(*row) for row in rows),
     )
 
@@ -147,6 +179,7 @@ SECTIONS = {
     "one-call": one_call_table,
     "many-calls": many_calls_table,
     "auto": auto_table,
+    "trim": trim_table,
     "meshes": meshes_table,
     "fit": fit_table,
 }

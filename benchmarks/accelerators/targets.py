@@ -13,6 +13,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from benchmarks import hlo
 
+# The accelerator's own back end would look for its hardware.
+jax.config.update("jax_platforms", "cpu")
+
 
 class Cost(NamedTuple):
     """One update on one device. `work` is an H100's bytes moved, or a v5p's cycles."""
@@ -71,12 +74,12 @@ class Target:
         )
 
     def show(self, work):
-        return f"{work / 1e6:.1f}M" if self.name == "v5p" else f"{work / 1e9:.1f} GB"
+        return f"{work / 1e6:.1f}M" if self.name == "v5p" else f"{work / 1e9:.1f}"
 
 
 _H100 = pathlib.Path(__file__).with_name("h100.textproto")
 TARGETS = {
-    "h100": Target("h100", "H100", 80 * 10**9, "Bytes"),
+    "h100": Target("h100", "H100", 80 * 10**9, "GB moved"),
     "v5p": Target("v5p", "TPU v5p", 95 * 10**9, "Cycles"),
 }
 
