@@ -1,7 +1,7 @@
 """What a cut says about a loss: where its rows meet, and what that costs."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 
@@ -14,8 +14,16 @@ from jaccum._core.rules import ReduceOp
 from jaccum._microbatch import advice
 from jaccum._microbatch.call import Call, Inputs
 from jaccum._programs import jaxprs
-from jaccum._programs.by_row import graph, layouts
+from jaccum._programs.by_row import graph, proof
 from jaccum._programs.by_row.graph import Node, Value
+
+_LAYERS = (
+    "conv_general_dilated",
+    "dot_general",
+    "ffi_call",
+    "pallas_call",
+    "ragged_dot_general",
+)
 
 
 def try_cut(call: Call, types: Inputs, trained: Collection[int] | None) -> Cut | None:
@@ -101,7 +109,7 @@ def warn_of_cut(cut: Cut) -> None:
         if of_data.isdisjoint(node.inputs):
             continue
         of_data.update(node.outputs)
-        is_whole, work = side is not Side.HEAD, sum(_products(node, of_data))
+        is_whole, work = side is not Side.HEAD, _weights(node, of_data)
         products[is_whole] += work
         rows = (x for x in node.outputs if cut.proof.hint(x))
         sizes[is_whole] += sum(math.prod(x.shape) for x in rows)
@@ -118,17 +126,10 @@ def warn_of_cut(cut: Cut) -> None:
         )
 
 
-def _products(node: Node, of_data: set[Value]) -> Iterator[int]:
-    """The multiplications by weights: arrays that do not come from the batch."""
-    weights = [x for x in node.inputs if x not in of_data and len(x.shape) > 1]
-    if node.name in layouts.PRODUCTS[1:] or node.bodies or node.members:
-        is_model = any(_has_product(x.eqn) for x in node.members or [node])
-        if is_model:
-            yield from (math.prod(x.shape) for x in weights)
-
-
-def _has_product(eqn: jaxprs.Equation) -> bool:
-    equations = jaxprs.walk(jaxprs.Program([], [eqn], [], {}))
-    return any(
-        jaxprs.name(x) in (*layouts.PRODUCTS[1:], "pallas_call") for x in equations
-    )
+def _weights(node: Node, of_data: set[Value]) -> int:
+    """How many weights it multiplies by: entries that do not come from the batch."""
+    sizes = [
+        math.prod(x.shape) for x in node.inputs if x not in of_data and x.shape[1:]
+    ]
+    names = (jaxprs.name(eqn) for eqn in proof.equations(node)) if sizes else ()
+    return sum(sizes) if any(name in _LAYERS for name in names) else 0

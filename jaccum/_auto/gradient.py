@@ -26,7 +26,8 @@ from jaccum._microbatch import gradient, outputs, parameters
 from jaccum._microbatch.call import Call, Inputs
 from jaccum._microbatch.gradient import Added
 from jaccum._microbatch.parameters import Parameter
-from jaccum._programs.by_row import graph
+from jaccum._programs import jaxprs
+from jaccum._programs.by_row import graph, proof
 from jaccum._programs.by_row.derivatives import StaleRuleError
 
 _Lookups = dict[int, tuple[Array, Array]]
@@ -73,14 +74,14 @@ class _Problem:
         self._inputs = replicas.own_inputs(call, {x.position for x in params})
         self._reduction = call.settings.reduction
         self._count = sum(x is not None for x in call.param_positions())
+        self._is_part = call.settings.in_window or replicas.are_several(call)
         self._cut: Cut | None = None
 
     def stand_in(self) -> _StandIn:
         call, trained = self._call, {x.position for x in self._params}
         types = jax.tree.map(jax.typeof, self._inputs)
-        is_part = call.settings.in_window or bool(call.replicas.bound)
         if not traces.is_split(call):
-            self._cut = advice.try_cut(call, types, trained) if is_part else None
+            self._cut = advice.try_cut(call, types, trained) if self._is_part else None
             self._check_weights()
             return self._unsplit()
         try:
@@ -96,7 +97,7 @@ class _Problem:
 
     def _check_weights(self) -> None:
         call, cut = self._call, self._cut
-        if cut is None or not (call.settings.in_window or call.replicas.bound):
+        if cut is None or not self._is_part:
             return
         loss = outputs.unpack(call, cut.trace.result(cut.outputs))[0]
         if isinstance(loss, graph.Value):
@@ -222,17 +223,24 @@ class _Problem:
             passes.make(tail.reads)
             return tail.finish(passes.env)
 
-        # The plain loop would give a rule a mean's own cotangent, and not its share.
-        has_rules = any(x.name == "custom_vjp_call" for x in graph.walk(part.nodes))
         loop = self._loop(
             fun,
             (extras, looked_up, weight),
             (axes, None, None),
             trim=passes.trim(self._count),
             aux_reduction=list(map(head.rule, wanted)),
-            optimize=call.settings.optimize or (self._in_window and has_rules),
+            optimize=call.settings.optimize or self._needs_rules_read(part.nodes),
         )
         return _StandIn(loop, result)
+
+    def _needs_rules_read(self, nodes: Sequence[graph.Node]) -> bool:
+        """Whether the plain loop could get a backward rule wrong.
+
+        In a window it gives a rule the cotangent of a microbatch's own mean. And it
+        counts a gradient that is injected inside `rowwise` once for each microbatch.
+        """
+        unsure = (x for x in graph.walk(nodes) if self._in_window or x.members)
+        return any(jaxprs.has_rule(eqn) for x in unsure for eqn in proof.equations(x))
 
     def join(self, result: PyTree) -> PyTree:
         """`fun`'s result, over the replicas that the caller has mapped."""

@@ -125,7 +125,18 @@ class Head:
         nodes, reads = self._needed(cut, results)
         left = self.trimming is not None and self.trimming.trim.side == "left"
         own = self._own_regions(cut, nodes, inputs)
-        part = Replay(cut.proof, ids, self.mesh, keys.fold_in, own, left, self.silent)
+        whole, ours = (
+            {
+                a
+                for x, axis in zip(rows, self.call.row_axes, strict=True)
+                for a in arrays.sharded_over(x)[axis]
+            }
+            for rows in (self.call.inputs.rows, inputs.rows)
+        )
+        gathered = tuple(whole - ours - {*self.call.replicas.mapped})
+        part = Replay(
+            cut.proof, ids, self.mesh, gathered, keys.fold_in, own, left, self.silent
+        )
         env = dict(zip(cut.inputs, jax.tree.leaves(inputs), strict=True))
         for x in reads:
             env[x] = given[x]

@@ -33,7 +33,7 @@ def evaluate(call: Call) -> PyTree:
     if cut is None:
         return replicas.join(result, bound, ReduceOp.MEAN)
     likes = cut.trace.result(cut.outputs)
-    for x in replicas.averaged(likes):
+    for x in replicas.averaged(likes) if replicas.are_several(call) else ():
         advice.warn_unless_plain(cut, x, ReduceOp.MEAN, in_window=False)
     return replicas.join(result, bound, ReduceOp.MEAN, likes)
 

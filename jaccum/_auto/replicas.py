@@ -18,6 +18,10 @@ from jaccum._programs.by_row.graph import Value
 from jaccum._programs.by_row.proof import Proof
 
 
+def are_several(call: Call) -> bool:
+    return lax.axis_size(call.replicas.bound) > 1
+
+
 def own_inputs(call: Call, varied: Collection[int]) -> Inputs:
     """The call's arrays as the loop will have them on this replica."""
     bound = call.replicas.bound

@@ -135,6 +135,11 @@ STEPS = {
     "keys": lambda x, _, a: (
         x + _along(jax.vmap(jax.random.normal)(jax.random.split(KEY, x.shape[a])), x, a)
     ),
+    "counts": lambda x, _, a: x + jnp.sum(x > 0.1, a, keepdims=True) / 7,
+    "count of all": lambda x, _, a: x + jnp.sum(x > 0.1) / 50,
+    "histogram": lambda x, _, a: (
+        x + jnp.bincount(jnp.int8(x.ravel() > 0), length=2)[1] / 50
+    ),
     "attention": lambda x, _, a: x + _attended(x, a),
     "recurrent": lambda x, p, a: _recurrent(x, p["a"], a),
     "map": lambda x, p, a: _mapped(x, p["a"], a),
@@ -150,14 +155,15 @@ STEPS = {
 }
 
 
-def _layers(step, x, p):
+def _layers(step, x, p, counts=False):
     """A scan that also sums an auxiliary loss over its layers."""
 
     def layer(carry, scale):
         x = jnp.tanh(step(carry[0], p) * scale)
-        return (x, carry[1] + jnp.mean(x**2)), None
+        return (x, carry[1] + jnp.mean(x**2)), jnp.sum(x > 0) if counts else 0
 
-    return lax.scan(layer, (x, 0.0), p["w"][:2])[0]
+    (x, total), positive = lax.scan(layer, (x, 0.0), p["w"][:2])
+    return x, total + positive.sum() / 10
 
 
 WRAPPERS = {
@@ -169,6 +175,7 @@ WRAPPERS = {
         0,
     ),
     "layers": _layers,
+    "counting layers": functools.partial(_layers, counts=True),
 }
 
 

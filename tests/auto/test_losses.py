@@ -212,6 +212,52 @@ def test_listed_keys_differ_by_row_and_agree_between_passes(wrap):
     assert (7,) not in shapes(grad_fn, 1.0, x, wrap(KEY), primitive="random_bits")
 
 
+@pytest.mark.filterwarnings("ignore:Rows meet")
+def test_a_count_inside_a_scan_is_not_rounded():
+    def loss(p, b):
+        def layer(h, w):
+            return jnp.tanh(h @ w), jnp.sum(h > 0)
+
+        h, counts = lax.scan(layer, p["table"][b["tokens"]], p["layers"])
+        return h.mean(), (counts, jnp.bincount(b["labels"].ravel(), length=5))
+
+    assert_exact(loss, has_aux=True)
+
+
+def test_groups_that_do_not_divide_a_microbatch():
+    def loss(p, b):
+        rewards = b["reward"].reshape(-1, 4)
+        advantages = (rewards - rewards.mean(1, keepdims=True)).reshape(-1, 1)
+        return jnp.sum(token_losses(p, b) * advantages * b["mask"]) / b["mask"].sum()
+
+    assert_exact(loss, P, make_batch(8))
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_other_generators_draw_the_whole_batchs_numbers(impl):
+    def loss(p, b):
+        z, key = logits(p, b), jax.random.key(0, impl=impl)
+        each = jax.vmap(jax.random.normal)(jax.random.split(key, len(z)))
+        return jnp.mean(z * jax.random.normal(key, z.shape) * each[:, None, None])
+
+    with jax.threefry_partitionable(False):
+        assert_splits(loss)
+
+
+def test_jaxs_strictest_settings():
+    def loss(p, b):
+        z = jax.nn.relu(logits(p, b))
+        picked = z[jnp.arange(len(z)), 0, b["labels"][:, 0]]
+        return jnp.std(z * jax.random.normal(KEY, z.shape)) + z.max() + picked.sum()
+
+    with (
+        jax.checking_leaks(),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        assert_exact(loss)
+
+
 def test_narrow_parameters():
     params = jax.tree.map(jnp.bfloat16, P)
     assert_exact(models.with_penalty, params, B, tol=0.05)

@@ -104,6 +104,42 @@ def test_jaxs_attention():
     assert_splits(loss, primitive="exp")
 
 
+def test_cudnns_attention_needs_no_promise(monkeypatch):
+    """It is only traced, so JAX has to be kept from looking for a GPU."""
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 99900)
+    monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *_, **__: None)
+
+    def loss(w, x):
+        q = jnp.bfloat16(x @ w).reshape(len(x), 64, 2, 64)
+        h = jax.nn.dot_product_attention(
+            q, q, q, is_causal=True, implementation="cudnn"
+        )
+        return jnp.std(jnp.tanh(h.reshape(x.shape) @ w))
+
+    args = jnp.ones((128, 128)), jnp.ones((7, 64, 128))
+    assert {x[0] for x in shapes(auto(loss), *args, primitive="tanh")} == {1, 3}
+
+
+def test_less_common_operations_within_a_row():
+    def loss(p, b):
+        x = p["table"][b["tokens"]]
+        h = lax.associative_scan(jnp.multiply, x, axis=1)
+        h = jnp.repeat(jnp.fft.irfft(jnp.fft.rfft(h, axis=1) ** 2, 3, axis=1), 2, 0)
+        h = jax.image.resize(h, (len(h), 5, 4), "linear")
+        h = jnp.einsum("btd,de,bse->bts", h, p["layers"][0], h)
+        h = lax.platform_dependent(jnp.tanh(h / 9), cpu=jnp.sin, default=jnp.sin)
+        steps = lax.while_loop(
+            lambda x: x[0] < 2,
+            lambda x: (x[0] + 1, x[1] / 2),
+            (0, lax.stop_gradient(h)),
+        )
+        h += jnp.linalg.cholesky(h @ h.mT + jnp.eye(5)) + jnp.tril(h) + steps[1]
+        return jnp.std(jnp.tanh(h))
+
+    assert_splits(loss, tol=1e-4)
+
+
 def test_optaxs_losses():
     def loss(p, b):
         z = encode(p, p["table"][b["tokens"]])
@@ -205,7 +241,8 @@ def test_what_leaves_rowwise_without_rows_is_averaged(scanned):
     assert_close(auto(loss)(P, B), whole(expected)(P, B))
 
 
-def test_a_gradient_that_is_injected_inside_rowwise_counts_once():
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_gradient_that_is_injected_inside_rowwise_counts_once(optimize):
     attach = jax.custom_vjp(lambda x, auxiliary: x)
     attach.defvjp(lambda x, _: (x, None), lambda _, g: (g, jnp.ones(())))
 
@@ -215,7 +252,7 @@ def test_a_gradient_that_is_injected_inside_rowwise_counts_once():
             x = attach(x, jnp.mean(jnp.sin(x)))
         return masked(encode(p, x), b)
 
-    assert_splits(loss)
+    assert_splits(loss, optimize=optimize)
 
 
 def test_a_mean_from_outside_is_the_whole_batchs_inside_rowwise():

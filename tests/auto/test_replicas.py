@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -50,6 +51,20 @@ def test_on_a_mesh_the_batch_is_all_replicas_rows(explicit, axis_name, loss):
         args = on_mesh(P, B)
         got = auto(loss, size, axis_name=axis_name, has_aux=True)(*args)
         assert_close(got, whole(loss, has_aux=True)(*args))
+
+
+@pytest.mark.parametrize(("axis_name", "size"), [(None, 1), ("data", 3)])
+def test_beside_an_explicit_model_axis(axis_name, size):
+    def loss(w, x):
+        h = jax.nn.relu(x @ w)
+        return jnp.std(h) + jnp.sum(w**2) * h.max(), h
+
+    with jax.set_mesh(make_mesh(True, data=2, model=2)):
+        w = jax.device_put(np.asarray(P["layers"])[0], jax.P(None, "model"))
+        x = jax.device_put(
+            np.float32(np.cos(np.arange(32))).reshape(8, 4), jax.P("data")
+        )
+        models.assert_exact(loss, w, x, size=size, axis_name=axis_name, has_aux=True)
 
 
 def test_gradients_cross_devices_once():

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaccum._programs.by_row.graph import Node, Rows, Value
 
 ELEMENTWISE = frozenset(
@@ -351,7 +353,8 @@ def _scatter(node: Node, _: int) -> Rows | None:
     if rows is None:
         return None
     if (ours := operand.fact.rows) is None:
-        return SUMMED if node.name == "scatter-add" else None
+        is_float = jnp.issubdtype(updates.aval.dtype, jnp.inexact)
+        return SUMMED if node.name == "scatter-add" and is_float else None
     return ours._replace(inner=rows.inner)
 
 

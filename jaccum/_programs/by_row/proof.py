@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaccum._base import checks
 from jaccum._programs import jaxprs
 from jaccum._programs.by_row import derivatives, layouts
 from jaccum._programs.by_row.graph import CUSTOM, SCOPE, Fact, Graph, Node, Rows, Value
@@ -35,7 +37,8 @@ def has_effects(node: Node) -> bool:
     return any(x.eqn.effects and x.name != "pvary" for x in node.members or [node])
 
 
-def _equations(node: Node) -> Iterator[Equation]:
+def equations(node: Node) -> Iterator[Equation]:
+    """All that it holds, at any depth."""
     for x in node.members or [node]:
         yield from jaxprs.walk(jaxprs.Program([], [x.eqn], [], {}))
 
@@ -65,6 +68,11 @@ class Proof(NamedTuple):
             x.fact = fact
         for node in graph.nodes:
             self.node(node)
+            # In a body, a sum is scaled to a mean's part, and a count would be rounded.
+            if not node.members and not node.bodies:
+                for x in node.outputs:
+                    if x.fact.averaged and not is_inexact(x):
+                        x.fact = x.fact._replace(met=node.path)
         self.constants(graph.outputs)
         # What is run for its effect alone cannot be left out as unused.
         unproved = (x for x in graph.nodes if has_effects(x) and not self.runs(x))
@@ -83,10 +91,9 @@ class Proof(NamedTuple):
 
     def constants(self, values: Sequence[Value]) -> None:
         for x in values:
-            if isinstance(x.constant, int | float | np.number | np.ndarray) or (
-                x.constant is not None and not x.shape and hasattr(x.constant, "val")
-            ):
-                x.fact = x.fact if x.shape else self._literal(x)
+            is_number = x.constant is not None and not isinstance(x.constant, Array)
+            if is_number and not x.shape and checks.is_numeric(x.constant):
+                x.fact = self._literal(x)
 
     def _literal(self, x: Value) -> Fact:
         ours = np.asarray(x.constant)
@@ -103,10 +110,9 @@ class Proof(NamedTuple):
         given = [x.fact for x in node.inputs]
         met = next((x.met for x in given if x.met), ())
         facts = None if met else self._facts(node)
-        if facts is None:
+        met = met or next((x.met for x in facts or () if x.met), ())
+        if facts is None or met:
             facts = [_inherit(node, Fact(met=met or node.path))] * len(node.outputs)
-        elif met := next((x.met for x in facts if x.met), ()):
-            facts = [x._replace(met=met) for x in facts]
         for x, fact in zip(node.outputs, facts, strict=True):
             if fact.rows and x.shape[fact.rows.axis] == self.total:
                 fact = fact._replace(rows=Rows(fact.rows.axis))
@@ -142,10 +148,7 @@ class Proof(NamedTuple):
                 return None
             facts = [Fact(averaged=True)] * len(node.outputs)
         elif not has_rows:
-            hides_rule = (
-                jaxprs.name(x) in ("custom_vjp_call", "call_hi_primitive")
-                for x in _equations(node)
-            )
+            hides_rule = map(jaxprs.has_rule, equations(node))
             if any(x.fact.active for x in node.inputs) and any(hides_rule):
                 return None
             facts = [Fact(self._new_rows(node, x)) for x in node.outputs]
@@ -323,7 +326,7 @@ def mapped_rows(node: Node) -> Rows | None:
 def draws_by_row(region: Node) -> bool:
     """Whether it draws more random numbers for more rows."""
     ours, theirs = (
-        [x.outvars[0].aval.shape for x in _equations(node) if jaxprs.name(x) in DRAWS]
+        [x.outvars[0].aval.shape for x in equations(node) if jaxprs.name(x) in DRAWS]
         for node in (region, region.twin or region)
     )
     return ours != theirs

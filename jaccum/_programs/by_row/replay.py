@@ -19,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaccum._base import arrays
+from jaccum._base.types import Axes
 from jaccum._programs import jaxprs, localize
 from jaccum._programs.by_row import derivatives, draws, graph, layouts, proof, regions
 from jaccum._programs.by_row.graph import SCOPE, Graph, Node, Rows, Value
@@ -77,6 +78,7 @@ class Replay:
     Attributes:
         ids: The positions of its rows in the whole batch.
         mesh: The mesh that the whole batch was traced under.
+        gathered: The Explicit axes that shard the batch's rows, but not its own.
         fold_in: Derives a key from a key and a number.
         own_regions: Each region's counterpart in the microbatch's own trace.
         cuts_start: Whether rows that are trimmed lose their first positions.
@@ -86,6 +88,7 @@ class Replay:
     proof: proof.Proof
     ids: Array
     mesh: AbstractMesh
+    gathered: Axes
     fold_in: Callable[[Array, Array], Array]
     own_regions: Mapping[Node, Node]
     cuts_start: bool
@@ -135,9 +138,11 @@ class Replay:
             with localize.using(_retyped(here, there)):
                 yield
 
-    def sharding(self, x: NamedSharding) -> NamedSharding:
+    def _sharding(self, x: NamedSharding, has_rows: bool) -> NamedSharding:
         """`x` for the current mesh, where the loop may have mapped some axes."""
         here = jax.sharding.get_abstract_mesh()
+        if has_rows and self.gathered:
+            x = x.update(spec=localize.without(x.spec, self.gathered))
         if here == self.mesh or here.axis_names != x.mesh.axis_names:
             return x
         mesh = _retyped(here, x.mesh.abstract_mesh)
@@ -145,21 +150,21 @@ class Replay:
 
     def place(self, x: Array, like: Value) -> Array:
         """Shards `x` as the whole batch's trace had it."""
-        sharding = arrays.explicit_sharding(like.aval)
-        if (
-            sharding is None
-            or not (sharding := self.sharding(sharding)).mesh.explicit_axes
-        ):
+        if (sharding := arrays.explicit_sharding(like.aval)) is None:
             return x
+        sharding = self._sharding(sharding, bool(like.fact.rows))
         same = jax.typeof(x).sharding.spec == sharding.spec
-        return x if same else jax.sharding.reshard(x, sharding)
+        fits = same or not sharding.mesh.explicit_axes
+        return x if fits else jax.sharding.reshard(x, sharding)
 
     def _bind(
         self, node: Node, args: Sequence[Array], **changes: object
     ) -> list[Array]:
-        eqn = node.eqn
+        eqn, has_rows = node.eqn, any(x.fact.rows for x in node.outputs)
         params = jaxprs.map_params(
-            eqn, lambda x: isinstance(x, NamedSharding), self.sharding
+            eqn,
+            lambda x: isinstance(x, NamedSharding),
+            lambda x: self._sharding(x, has_rows),
         )
         params = eqn.primitive.get_bind_params(params | changes)
         results = eqn.primitive.bind(*args, **params)
@@ -316,23 +321,26 @@ class Replay:
             )
         return tuple(varied)
 
-    def _with(self, ids: Array) -> "Replay":
-        """A rule runs after the trace that called it, and cannot close over `ids`."""
-        return dataclasses.replace(self, ids=ids)
+    def _detached(self) -> Callable[[Array], "Replay"]:
+        """A rule runs after the trace that called it, and so is handed `ids` anew."""
+        fields = {k: x for k, x in vars(self).items() if k != "ids"}
+        return lambda ids: Replay(ids=ids, **fields)
 
     def _custom_jvp(self, node: Node, args: list[Array]) -> list[Array]:
+        with_ids = self._detached()
+
         @jax.custom_jvp
         def fun(ids: Array, *args: Array) -> list[Array]:
-            return self._with(ids)._call(node.bodies[0], *args)
+            return with_ids(ids)._call(node.bodies[0], *args)
 
         def rule(
             given: Sequence[Array], tangents: Sequence[Array]
         ) -> tuple[list[Array], list[Array]]:
             varied = [not isinstance(x, SymbolicZero) for x in tangents[1:]]
-            active = self._derivative(node, varied)
+            active = with_ids(given[0])._derivative(node, varied)
             (both,), count = derivatives.of(node, active), len(node.outputs)
             moved = map(_instantiate, itertools.compress(tangents[1:], active))
-            results = self._with(given[0])._call(both, *given[1:], *moved)
+            results = with_ids(given[0])._call(both, *given[1:], *moved)
             pushed = iter(results[count:])
             return results[:count], [
                 next(pushed) if proof.is_inexact(x) else _no_tangent(y)
@@ -345,15 +353,15 @@ class Replay:
     def _custom_vjp(self, node: Node, args: list[Array]) -> list[Array]:
         is_shared = not any(x.fact.rows or x.fact.averaged for x in node.inputs)
         count, share = len(node.outputs), 1 if is_shared else self.share
-        active = proof.differentiated(node)
+        active, with_ids = proof.differentiated(node), self._detached()
 
         @jax.custom_vjp
         def fun(ids: Array, *args: Array) -> list[Array]:
-            return self._with(ids)._call(node.bodies[0], *args)
+            return with_ids(ids)._call(node.bodies[0], *args)
 
         def forward(ids: Array, *args: Array) -> tuple[list[Array], list[Array]]:
-            first, _ = derivatives.of(node, self._derivative(node, active))
-            results = self._with(ids)._call(first, *args)
+            first, _ = derivatives.of(node, with_ids(ids)._derivative(node, active))
+            results = with_ids(ids)._call(first, *args)
             return results[:count], [ids, *results[count:]]
 
         def backward(
@@ -367,7 +375,7 @@ class Replay:
                 if proof.is_inexact(x)
             ]
             second = derivatives.of(node, active)[1]
-            grads = iter(self._with(ids)._call(second, *kept, *given))
+            grads = iter(with_ids(ids)._call(second, *kept, *given))
             return None, *(
                 _scale(next(grads), 1 if x.fact.rows else share) if on else None
                 for x, on in zip(node.inputs, active, strict=True)
