@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import PyTree, Total
@@ -16,8 +16,8 @@ from jaccum._microbatch import tallies as _tallies
 from jaccum._microbatch.backward import Gradient, Targets
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.empties import Totals
-from jaccum._microbatch.mesh import Replica
 from jaccum._microbatch.method import Problem
+from jaccum._microbatch.model import Replica
 from jaccum._microbatch.parameters import Parameter
 from jaccum._microbatch.penalties import Penalties
 from jaccum._microbatch.prepare import prepare
@@ -85,14 +85,14 @@ def _sum(
 
 def _with_penalties(penalties: Penalties, problem: Problem, totals: Totals) -> Totals:
     replica, (*sums, cotangents) = problem.replica, totals.grads
-    scale = jnp.ones((), jnp.float32) / lax.axis_size(replica.axes)
+    weight = jnp.ones(())
     if problem.window is not None and problem.terms[0].rule == "mean":
         total = mapped.psum(totals.outputs[0].weight, replica.axes)
-        scale *= jnp.where(jnp.isfinite(total), total, 0).astype(scale.dtype)
+        weight = jnp.where(jnp.isfinite(total), total, 0)
     by_position = {
         x.position: total for x, total in zip(problem.params, sums, strict=False)
     }
-    added = penalties.add(by_position, cotangents, scale, replica.plan, replica.inputs)
+    added = penalties.add(by_position, cotangents, weight, replica)
     return totals._replace(grads=list(added.values()))
 
 

@@ -16,13 +16,21 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Axes, PyTree
 from jaccum._core import rules
-from jaccum._microbatch import adders, custom_rules, empties, fold, mesh, seeds, weights
+from jaccum._microbatch import (
+    adders,
+    custom_rules,
+    empties,
+    fold,
+    mesh,
+    penalties,
+    seeds,
+    weights,
+)
 from jaccum._microbatch import tallies as _tallies
 from jaccum._microbatch.backward import Backward, Targets
 from jaccum._microbatch.call import Call, Inputs
 from jaccum._microbatch.custom_rules import Rule
-from jaccum._microbatch.mesh import Replica
-from jaccum._microbatch.model import Model
+from jaccum._microbatch.model import Model, Replica
 from jaccum._microbatch.outputs import Output
 from jaccum._microbatch.plan import Plan, Shape
 from jaccum._microbatch.prepare import prepare
@@ -130,7 +138,11 @@ class _Loop:
             if not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(cotangent))
         }
         targets = Targets([*shared], {}, rows=[*rows], outputs=[*given])
-        sums = self._sum(plan, self._for_model(inputs), targets, given)
+        # Under `pmap` a replica differentiates its own copy of the result, and the
+        # caller averages the gradients. Elsewhere the replicas' gradients add up.
+        axes = tuple(dict.fromkeys((*self.model.view.axes, *mapped.checked(self.axes))))
+        replica = Replica(self.model, plan, self._for_model(inputs), axes)
+        sums = self._sum_with_penalties(replica, targets, given)
         twins = {at: i for i, at in enumerate(self.twinned, len(self.model.shared))}
         takers = [*(twins.get(i, i) for i in shared)]
         by_shared = dict(zip(takers, sums, strict=False))
@@ -140,15 +152,25 @@ class _Loop:
             rows=[_typed(by_rows.get(i), x) for i, x in enumerate(inputs.rows)],
         )
 
+    def _sum_with_penalties(
+        self, replica: Replica, targets: Targets, given: dict[int, "_Cotangent"]
+    ) -> list[Array]:
+        found = penalties.split_off(self.model, targets) if self.optimize else None
+        if found is None:
+            return self._sum(replica, targets, given)
+        shared, count = replica.inputs.shared, len(targets.shared)
+        inputs = replica.inputs._replace(shared=[*shared, found.taps])
+        tapped = replica._replace(model=found.model, inputs=inputs)
+        sums = self._sum(tapped, targets.also(len(shared)), given)
+        by_position = dict(zip(targets.shared, sums, strict=False))
+        added = found.add(by_position, sums[count], jnp.ones(()), tapped)
+        return [*added.values(), *sums[count + 1 :]]
+
     def _sum(
-        self,
-        plan: Plan,
-        inputs: Inputs,
-        targets: Targets,
-        given: dict[int, "_Cotangent"],
+        self, replica: Replica, targets: Targets, given: dict[int, "_Cotangent"]
     ) -> list[Array]:
         """Runs each microbatch again, and sums the gradients of `targets`."""
-        model, count = self.model, len(targets.shared)
+        (model, plan, inputs, _), count = replica, len(targets.shared)
         passes = {shape: Backward(model, shape, targets) for shape in plan.shapes}
         types, likes = (
             passes[plan.shapes[0]].grads,
@@ -176,10 +198,6 @@ class _Loop:
         else:
             add, weighs = adders.AddAfter(ways), all(x.rule == "mean" for x in likes)
         seed = seeds.by_rows if weighs else seeds.as_whole_batch
-        # Under `pmap` a replica differentiates its own copy of the result, and the
-        # caller averages the gradients. Elsewhere the replicas' gradients add up.
-        added_up = (*model.view.axes, *mapped.checked(self.axes))
-        replica = Replica(model, plan, inputs, tuple(dict.fromkeys(added_up)))
 
         def step(sums: list[Array], shape: Shape, number: Array) -> list[Array]:
             result, saved = passes[shape].forward(

@@ -7,7 +7,7 @@ other axes to the compiler.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from jaccum._base.types import Axes, Shaped
 from jaccum._core import rules
 from jaccum._microbatch import keys
 from jaccum._microbatch.call import Inputs
-from jaccum._microbatch.model import Model
-from jaccum._microbatch.plan import Plan, Shape
+from jaccum._microbatch.model import Replica
+from jaccum._microbatch.plan import Plan
 from jaccum._microbatch.prepare import Prepared
 from jaccum._microbatch.replicas import Replicas
 from jaccum._programs import localize
@@ -30,19 +30,6 @@ _Given = TypeVar("_Given")
 _Common = TypeVar("_Common")
 _Rows = TypeVar("_Rows")
 _Own = TypeVar("_Own")
-
-
-class Replica(NamedTuple):
-    """What one replica's loop starts from, with the bound axes that it reduces over."""
-
-    model: Model
-    plan: Plan
-    inputs: Inputs
-    axes: Axes
-
-    def share_of_rows(self, shape: Shape) -> float:
-        """One microbatch's share of all replicas' rows."""
-        return shape.rows / (self.plan.length * lax.axis_size(self.axes))
 
 
 def run(

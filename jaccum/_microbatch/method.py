@@ -14,7 +14,7 @@ from jaccum._microbatch import adders, custom_rules, empties, parameters, seeds,
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.custom_rules import Needs
 from jaccum._microbatch.empties import Totals
-from jaccum._microbatch.mesh import Replica
+from jaccum._microbatch.model import Replica
 from jaccum._microbatch.outputs import Output
 from jaccum._microbatch.parameters import Parameter
 from jaccum._microbatch.prepare import Prepared

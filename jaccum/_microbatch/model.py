@@ -8,14 +8,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray, Tracer
 
 from jaccum._base import arrays
 from jaccum._base.types import Axes
 from jaccum._microbatch.call import Inputs
 from jaccum._microbatch.outputs import Result
-from jaccum._microbatch.plan import Shape
+from jaccum._microbatch.plan import Plan, Shape
 from jaccum._microbatch.views import View
 from jaccum._programs import casts, effects, jaxprs
 from jaccum._programs.jaxprs import Program
@@ -156,3 +156,16 @@ class Model:
         """Gives a replica's state the types that the loop carries it in."""
         types = list(map(self.view.local_type, self.full.types.state))
         return arrays.cast_like(state, types)
+
+
+class Replica(NamedTuple):
+    """What one replica's loop starts from, with the bound axes that it reduces over."""
+
+    model: Model
+    plan: Plan
+    inputs: Inputs
+    axes: Axes
+
+    def share_of_rows(self, shape: Shape) -> float:
+        """One microbatch's share of all replicas' rows."""
+        return shape.rows / (self.plan.length * lax.axis_size(self.axes))

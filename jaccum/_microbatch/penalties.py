@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaccum._base import mapped
 from jaccum._base.types import Total
@@ -20,8 +20,8 @@ from jaccum._core import rules
 from jaccum._microbatch import fold
 from jaccum._microbatch.backward import Targets
 from jaccum._microbatch.call import Inputs
-from jaccum._microbatch.model import Model, Traced, Variant
-from jaccum._microbatch.plan import Plan, Shape
+from jaccum._microbatch.model import Model, Replica, Traced, Variant
+from jaccum._microbatch.plan import Shape
 from jaccum._programs import effects, invariants, jaxprs
 from jaccum._programs.jaxprs import Program, Variable
 
@@ -42,18 +42,15 @@ class Penalties(NamedTuple):
     trained: list[int]
 
     def add(
-        self,
-        sums: dict[int, Total],
-        cotangents: Array,
-        scale: Array,
-        plan: Plan,
-        inputs: Inputs,
+        self, sums: dict[int, Total], cotangents: Array, weight: Array, replica: Replica
     ) -> dict[int, Total]:
         """Adds their gradients to the sums of the shared inputs, by position.
 
-        `cotangents` are about `scale` times those that the whole batch would give.
+        `cotangents` are one replica's share of the whole batch's, times `weight`.
         """
+        scale = weight.astype(jnp.float32) / lax.axis_size(replica.axes)
         sums, given = dict(sums), rules.divide(cotangents, scale)
+        plan, inputs = replica.plan, replica.inputs
         for shape, variant in self.variants.items():
             count = len(variant.traced.program.outputs)
             own, given = given[:count], given[count:]

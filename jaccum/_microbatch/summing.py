@@ -11,7 +11,7 @@ from jaccum._microbatch import fold, seeds
 from jaccum._microbatch.adders import Adder
 from jaccum._microbatch.backward import Backward
 from jaccum._microbatch.empties import Guard, Totals
-from jaccum._microbatch.mesh import Replica
+from jaccum._microbatch.model import Replica
 from jaccum._microbatch.plan import Shape
 from jaccum._microbatch.seeds import Seeding
 from jaccum._microbatch.state import Keeper

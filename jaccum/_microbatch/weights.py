@@ -19,8 +19,7 @@ from jaccum._base.types import Axes, Total
 from jaccum._core import rules
 from jaccum._core.loss import is_weightless
 from jaccum._microbatch import fold
-from jaccum._microbatch.mesh import Replica
-from jaccum._microbatch.model import Model, Traced
+from jaccum._microbatch.model import Model, Replica, Traced
 from jaccum._microbatch.outputs import Output, Result
 from jaccum._microbatch.plan import Shape
 from jaccum._microbatch.state import Keeper

@@ -60,12 +60,18 @@ def last_ones(
 
 
 def inline(program: Program, args: Sequence[Array]) -> list[Array]:
-    """Runs a program, so that a trace of it has no calls."""
+    """Runs a program, so that a trace of it has no calls.
+
+    A checkpoint round a loss is one. One round a layer stays, as it saves memory.
+    """
     env = program.environment(args)
     for eqn in program.equations:
         inputs = [jaxprs.read(env, x) for x in eqn.invars]
         with jaxprs.at_line_of(eqn):
-            if jaxprs.is_call(eqn):
+            is_loss = jaxprs.remat_options(eqn) and not any(
+                x.aval.shape for x in eqn.outvars
+            )
+            if jaxprs.is_call(eqn) or is_loss:
                 with jaxprs.context(eqn):
                     outputs = inline(jaxprs.body(eqn), inputs)
             else:

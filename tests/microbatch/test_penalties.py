@@ -19,6 +19,7 @@ def penalty(w):
 LOSSES = {
     "scalar": lambda w, b: jnp.mean(b[0] * w[0].astype("float16")) + penalty(w),
     "jitted": jax.jit(lambda w, b: jnp.mean(b[0] * w[0] + penalty(w), dtype="float32")),
+    "checkpointed": jax.checkpoint(lambda w, b: jnp.mean(b[0] * w[0]) + penalty(w)),
     "added": lambda w, b: jaccum.reduce_loss(b[0] * w[0], b[1]) + penalty(w),
     "term": lambda w, b: jaccum.reduce_loss(b[0], b[1]) + jaccum.Loss(penalty(w), 1),
 }
@@ -40,6 +41,16 @@ def test_a_penalty_does_not_underflow(name, dtype):
     w = jnp.array([25.0, 50.0], dtype)
     found = jaccum.value_and_grad(LOSSES[name], microbatch_size=1)(w, (X, MASK))[1]
     np.testing.assert_allclose(np.float32(found), expected(name, w), 2e-2)
+
+
+def test_nor_under_microbatch():
+    loss, w = (
+        jaccum.microbatch(LOSSES["jitted"], microbatch_size=1),
+        jnp.array([25.0, 50]),
+    )
+    found, by_rows = jax.grad(lambda w, x: loss(w, (x, MASK)), (0, 1))(w, X)
+    np.testing.assert_allclose(found, expected("jitted", w), 2e-2)
+    np.testing.assert_allclose(by_rows, 25 / len(X), 2e-2)
 
 
 @pytest.mark.parametrize("explicit", [False, True])
