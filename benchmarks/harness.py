@@ -54,10 +54,10 @@ def error(tree, truth):
     return optax.tree.norm(optax.tree.sub(tree, truth)) / optax.tree.norm(truth)
 
 
-def normal(shapes, dtype=jnp.float32, seed=0):
+def normal(shapes, dtype=jnp.float32, seed=0, scale=0.03):
     keys = jax.random.split(jax.random.key(seed), len(shapes))
     pairs = zip(keys, shapes, strict=True)
-    return [0.03 * jax.random.normal(key, shape, dtype) for key, shape in pairs]
+    return [scale * jax.random.normal(key, shape, dtype) for key, shape in pairs]
 
 
 def ms(seconds):

@@ -48,8 +48,10 @@ class Decoder:
         return {"tokens": ids[0], "labels": ids[1], "mask": mask}
 
     def random_params(self):
+        """Small, or 16 layers would amplify bfloat16's rounding to a tenth."""
         leaves, structure = jax.tree.flatten(self.params())
-        return structure.unflatten(harness.normal([x.shape for x in leaves]))
+        shapes, scale = [x.shape for x in leaves], 0.45 / self.width**0.5
+        return structure.unflatten(harness.normal(shapes, scale=scale))
 
     def params(self):
         def weights(*shape):
