@@ -28,27 +28,21 @@ plugins:
 nav:
   - Tour: index.md
   - Guide:
-      - A training step: train-step.md
-      - The gradient alone: microbatches.md
-      - Many calls, one update: optimizer.md
+      - The gradient alone: value-and-grad.md
       - Losses: losses.md
-      - Any function: any-function.md
-      - Memory: memory.md
-      - Meshes: meshes.md
-      - pmap and shard_map: replicas.md
+      - Optimizers and accumulate: optimizer.md
+      - Padding: padding.md
+      - Memory and precision: memory.md
+      - Several devices: meshes.md
       - Sparse gradients: sparse.md
-      - Checkpoints: checkpoints.md
       - Frameworks: frameworks.md
-      - Slow workers: blocking.md
-      - Testing your step: testing.md
+      - Checkpoints: checkpoints.md
   - Examples:
-      - Training recipes: recipes.md
-      - Language model recipes: language-models.md
-      - Low precision: precision.md
-      - Fine-tuning GPT-2: finetuning.md
-      - Fine-tuning a sentence encoder: encoder.md
-      - Coming from optax: from-multisteps.md
-      - Coming from TensorFlow: from-tensorflow.md
+      - Recipes: recipes.md
+      - Fine-tuning: finetuning.md
+  - Porting:
+      - From optax: from-optax.md
+      - TensorFlow's accumulators: accumulators.md
   - Reference:
       - API: api.md
       - Limits: limits.md

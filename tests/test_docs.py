@@ -10,10 +10,10 @@ import jax
 import nbclient
 import nbformat
 import numpy as np
-import optax
 import pytest
 
 import jaccum
+import jaccum.nnx
 
 ROOT = pathlib.Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -22,7 +22,7 @@ MANUAL = sorted(ROOT.glob("docs/*.md"))
 INTERPRETER = """
 import sys, warnings
 warnings.simplefilter("error")
-others = "(chex|equinox|flax|optax|orbax)"
+others = "(chex|equinox|flax|keras|optax|orbax)"
 warnings.filterwarnings("ignore", category=DeprecationWarning, module=others)
 exec(compile(sys.stdin.buffer.read(), sys.argv[1], "exec"), {"__name__": "__main__"})
 """
@@ -46,7 +46,7 @@ def test_the_page_runs_when_pasted(page, tmp_path):
         [sys.executable, "-c", INTERPRETER, str(page)],
         input=program(page),
         cwd=tmp_path,
-        env=env | {"PYTHONPATH": str(ROOT)},
+        env=env | {"PYTHONPATH": str(ROOT), "KERAS_HOME": str(tmp_path)},
         capture_output=True,
         encoding="utf-8",
         timeout=600,
@@ -61,19 +61,8 @@ def test_the_pages_examples_check_themselves():
 def test_the_readmes_example_is_one_big_batch():
     names = {}
     exec(program(ROOT / "README.md"), names)
-    x, y = (names["batch"][name][:900] for name in "xy")
-    params, tx = np.zeros(8, "float32"), optax.adam(0.1)
-
-    @jax.jit
-    def step(params, state):
-        grads = jax.grad(lambda params: ((x @ params - y) ** 2).mean())(params)
-        updates, state = tx.update(grads, state)
-        return params + updates, state
-
-    state = tx.init(params)
-    for _ in range(100):
-        params, state = step(params, state)
-    np.testing.assert_allclose(names["params"], params, rtol=1e-4)
+    grads = jax.grad(names["loss_fn"])(names["params"], names["batch"])
+    np.testing.assert_allclose(names["trained"], -grads, atol=1e-7)
 
 
 def test_the_readme_lists_every_page():
@@ -82,8 +71,9 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: jaccum\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted([*jaccum.__all__, "nnx", "testing"])
+    listed = re.findall(r"^::: jaccum\.(\S+)", (ROOT / "docs/api.md").read_text(), re.M)
+    of_nnx = [f"nnx.{name}" for name in jaccum.nnx.__all__]
+    assert sorted(listed) == sorted([*jaccum.__all__, *of_nnx, "testing"])
 
 
 @pytest.mark.parametrize(

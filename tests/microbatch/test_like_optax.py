@@ -1,6 +1,6 @@
 """What optax's own tests promise the users of `optax.microbatch`.
 
-Each behaviour holds here, or is a difference that docs/from-multisteps.md lists.
+Each behaviour holds here, or is a difference that docs/from-optax.md lists.
 """
 
 import jax
