@@ -79,16 +79,21 @@ def counts_rows(cut: Cut, x: Value) -> str:
 
 
 def warn_unless_plain(cut: Cut, x: Value, reduction: ReduceOp, in_window: bool) -> None:
-    if is_plain(x, reduction):
-        return
+    if not is_plain(x, reduction):
+        line = meetings(cut, [x]) or counts_rows(cut, x)
+        warn_of_weights(
+            f"is no plain {reduction.value} over rows ({line})", reduction, in_window
+        )
+
+
+def warn_of_weights(finding: str, reduction: ReduceOp, in_window: bool) -> None:
     parts = "calls of a window" if in_window else "replicas of `pmap` or `shard_map`"
     how = "added up" if reduction is ReduceOp.SUM else "weighted by rows"
-    line = meetings(cut, [x]) or counts_rows(cut, x)
     warn.warn(
         f'"auto" is exact within one call, but the {parts} are {how}, and the result '
-        f"is no plain {reduction.value} over rows ({line}). For a "
-        "weighted mean, return a `jaccum.Loss`, as `jaccum.reduce_loss(losses, mask)` "
-        "does. Otherwise pass the whole batch in one call, under plain `jit`."
+        f"{finding}. For a weighted mean, return a `jaccum.Loss`, as "
+        "`jaccum.reduce_loss(losses, mask)` does. Otherwise pass the whole batch in "
+        "one call, under plain `jit`."
     )
 
 

@@ -161,7 +161,7 @@ def _unsplit(call: Call) -> _Result:
         [call.inputs.shared[x.position] for x in params]
     )
     if call.settings.transform is not None:
-        grads = parameters.transform(call, params, grads)
+        grads = jax.tree.leaves(parameters.transform(call, params, grads))
     return _Result(value, list(grads))
 
 

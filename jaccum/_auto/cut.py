@@ -8,14 +8,12 @@ and the head goes on from its results.
 import enum
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaccum._auto import traces
-from jaccum._base import checks
+from jaccum._auto import extremes, traces
 from jaccum._microbatch.call import Call, Inputs
 from jaccum._programs import jaxprs
 from jaccum._programs.by_row import graph, layouts, proof, replay
@@ -50,6 +48,7 @@ class Cut:
         self.makers: dict[Value, Node] = {}
         self.meetings: dict[Value, tuple[Equation, ...]] = {}
         self._late: set[Value] = set()
+        self._after_early: set[Value] = set()
         self._copies: dict[Value, Value] = {}
         self._renamed: dict[Value, Value] = {}
         self._label(call, types, trained)
@@ -76,11 +75,8 @@ class Cut:
             x.fact = Fact(keyed=True)
         if trained is None:  # `microbatch` differentiates what `fun` closes over.
             for x in (x for node in self.trace.graph.nodes for x in node.inputs):
-                if checks.is_inexact_array(x.constant) and isinstance(
-                    x.constant, Array
-                ):
-                    x.fact = Fact(trained=x.twin is None or not self.proof.hint(x))
-                    x.fact = x.fact._replace(active=True)
+                if isinstance(x.constant, Array) and proof.is_inexact(x):
+                    x.fact = Fact(trained=not self.proof.hint(x), active=True)
 
     def _place(self, node: Node) -> None:
         for x in (node, *node.members):
@@ -136,11 +132,18 @@ class Cut:
             self._copies[x] = copy = Value(x.aval, twin=x.twin, fact=fact)
             node = Node(COPY, (), [x], [copy])
             self.sides[node], self.makers[copy] = Side.EARLY, node
+            self._after_early.add(copy)
         return self._copies[x]
 
     def _add(self, node: Node, side: Side) -> None:
         self.sides[node] = side
         self.makers.update(dict.fromkeys(node.outputs, node))
+        if not self._after_early.isdisjoint(node.inputs):
+            self._after_early.update(node.outputs)
+            # It would be moved out of the head, gradient and all, for an early meeting.
+            if any(x.fact.trained for x in node.inputs):
+                for x in node.outputs:
+                    x.fact = x.fact._replace(trained=True)
         earlier = [x for x in node.inputs if x in self.meetings]
         earlier.sort(key=lambda x: x not in self._late)
         for x in node.outputs:
@@ -157,11 +160,11 @@ class Cut:
         """Replaces a node in which rows meet by parts, of which the first may split."""
         if jaxprs.remat_options(node.eqn) and not node.members:
             body = node.bodies[0]
-        elif node.name in layouts.REDUCTIONS and (rows := node.inputs[0].fact.rows):
+        elif node.name in extremes.REDUCE and (rows := node.inputs[0].fact.rows):
             others = tuple(a for a in node.eqn.params["axes"] if a != rows.axis)
             if not others or node.inputs[0] in self._late:
                 return False
-            parts = functools.partial(_in_two_steps, node, others)
+            parts = functools.partial(extremes.in_two_steps, node, others)
             body = graph.build(jaxprs.trace(parts, node.inputs[0].aval)[0], node.path)
         else:
             return False
@@ -177,11 +180,7 @@ class Cut:
 
         Each meeting would otherwise cost a pass over the batch.
         """
-        after: set[Value] = set()
-        for node, side in self.sides.items():
-            if side is Side.EARLY or not after.isdisjoint(node.inputs):
-                after.update(node.outputs)
-        wanted: set[Value] = set()
+        wanted, after = set[Value](), self._after_early
         for node, side in reversed(self.sides.items()):
             between = any(x in wanted and x in after for x in node.outputs)
             if side is Side.EARLY or between:
@@ -202,7 +201,7 @@ class Cut:
                 or bool(node.bodies)
                 or any(math.prod(x.shape) > largest for x in node.outputs)
             )
-            draws = node.name == "random_bits" or bool(node.bodies)
+            draws = node.name.startswith("random_") or bool(node.bodies)
             must = (
                 bool(node.members)
                 or any(x.fact.trained or (draws and x.fact.keyed) for x in node.inputs)
@@ -226,45 +225,3 @@ class Cut:
         """Whether the head gives its own rows' sum for `x`, and not a mean's part."""
         node = self.makers[x]
         return replay.is_sum(node) and node.name != "scatter-add"
-
-
-_REDUCE: dict[str, Callable[..., Array]] = dict(
-    zip(
-        layouts.REDUCTIONS,
-        (jax.lax.reduce_max, jax.lax.reduce_min, jax.lax.reduce_and, jax.lax.reduce_or),
-        strict=True,
-    )
-)
-
-
-def _in_two_steps(node: Node, others: tuple[int, ...], x: Array) -> Array:
-    """A reduction over the `others` axes first, so that `x` stays in its microbatch."""
-    reduce, axes = _REDUCE[node.name], node.eqn.params["axes"]
-    (axis,) = (a - sum(b < a for b in others) for a in axes if a not in others)
-    each = reduce(x, others)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return reduce(each, (axis,))
-    ties = jnp.sum(x == jnp.expand_dims(each, others), others, dtype=jnp.float32)
-    return _extreme(reduce, axis, each, ties)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _extreme(
-    reduce: Callable[..., Array], axis: int, each: Array, ties: Array
-) -> Array:
-    return reduce(each, (axis,))
-
-
-@_extreme.defjvp
-def _extreme_jvp(
-    reduce: Callable[..., Array],
-    axis: int,
-    primals: tuple[Array, Array],
-    tangents: tuple[Array, Array],
-) -> tuple[Array, Array]:
-    """JAX shares a maximum's derivative among all entries that tie, not among rows."""
-    each, ties = primals
-    best = reduce(each, (axis,))
-    counts = jnp.where(each == jnp.expand_dims(best, axis), ties, 0)
-    shares = counts / counts.sum(axis, keepdims=True)
-    return best, (shares.astype(each.dtype) * tangents[0]).sum(axis, dtype=each.dtype)

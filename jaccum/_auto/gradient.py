@@ -170,6 +170,12 @@ class _Problem:
             leaves, structure = jax.tree.flatten(jit.hide(result, checks.is_array))
             found[:] = structure, list(map(jax.typeof, leaves))
             loss = self._term(*self._objective(result), call.num_rows)
+            is_unread = self._is_part and self._cut is None
+            if is_unread and not is_loss(outputs.unpack(call, result)[0]):
+                finding = f"cannot be shown to be a plain {self._reduction.value}"
+                advice.warn_of_weights(
+                    finding, self._reduction, call.settings.in_window
+                )
             return loss, list(map(head.as_numbers, leaves))
 
         def result(stacks: list[Array]) -> PyTree:

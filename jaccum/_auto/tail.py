@@ -48,7 +48,7 @@ class Tail:
 
             def run(
                 by_name: dict[str, Array], dense: list[Array]
-            ) -> tuple[Array, object]:
+            ) -> tuple[Array, tuple[Array, Array, list[Array]]]:
                 env = known | dict(zip(self._varied, dense, strict=True))
                 env |= {looked_up[name]: x for name, x in by_name.items()}
                 replay.run_whole(nodes, env)
@@ -66,7 +66,8 @@ class Tail:
             program, structure = jaxprs.trace(both, *(x.aval for x in self.reads))
         except jax.errors.UnexpectedTracerError as error:
             raise StaleRuleError from error
-        closed = {id(x.constant) for node in graph.walk(nodes) for x in node.inputs}
+        members = (x for node in nodes for x in node.members or [node])
+        closed = {id(x.constant) for node in members for x in node.inputs}
         closed |= {id(x.constant) for x in cut.outputs}
         if any(
             isinstance(x, Tracer) and id(x) not in closed

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jaccum
+
 
 def _waves(size):
     return jnp.cos(1.7 * jnp.arange(size))
@@ -155,28 +157,68 @@ STEPS = {
 }
 
 
-def _layers(step, x, p, counts=False):
+def _layers(step, pair, p, counts=False):
     """A scan that also sums an auxiliary loss over its layers."""
 
     def layer(carry, scale):
-        x = jnp.tanh(step(carry[0], p) * scale)
-        return (x, carry[1] + jnp.mean(x**2)), jnp.sum(x > 0) if counts else 0
+        x, side = step(carry[0], p)
+        x = jnp.tanh(x * scale)
+        return ((x, side), carry[1] + jnp.mean(x**2)), jnp.sum(x > 0) if counts else 0
 
-    (x, total), positive = lax.scan(layer, (x, 0.0), p["w"][:2])
-    return x, total + positive.sum() / 10
+    (pair, total), positive = lax.scan(layer, (pair, 0.0), p["w"][:2])
+    return pair, total + positive.sum() / 10
 
 
+def _branch(condition, step, pair, p):
+    return lax.cond(condition, step, lambda pair, _: pair, pair, p), 0
+
+
+# Each runs a step on the activations and the data beside them, and gives an extra loss.
 WRAPPERS = {
-    "jit": lambda step, x, p: (jax.jit(step)(x, p), 0),
-    "checkpoint": lambda step, x, p: (jax.checkpoint(step)(x, p), 0),
-    "cond": lambda step, x, p: (lax.cond(p["a"] > 0, step, lambda x, _: x, x, p), 0),
-    "cond on rows": lambda step, x, p: (
-        lax.cond(x.sum() > 0, step, lambda x, _: x, x, p),
-        0,
-    ),
+    "nothing": lambda step, pair, p: (step(pair, p), 0),
+    "jit": lambda step, pair, p: (jax.jit(step)(pair, p), 0),
+    "checkpoint": lambda step, pair, p: (jax.checkpoint(step)(pair, p), 0),
+    "cond": lambda step, pair, p: _branch(p["a"] > 0, step, pair, p),
+    "cond on rows": lambda step, pair, p: _branch(pair[0].sum() > 0, step, pair, p),
     "layers": _layers,
     "counting layers": functools.partial(_layers, counts=True),
 }
+FIXED = {"a": np.float32(0.8), "b": np.float32(0.2), "w": np.float32([0.5, -1, 0.3])}
+# Along another axis than the rows', these keep the promise of `rowwise`.
+PROMISED = (
+    "tanh",
+    "product",
+    "softmax",
+    "variance",
+    "sort",
+    "clip",
+    "rule",
+    "recurrent",
+)
+
+
+def _step(rng, axis, is_within):
+    """A step on the activations, or on data that never meets a parameter."""
+    name, on_side, mixes = (
+        rng.choice(list(STEPS)),
+        rng.random() < 0.35,
+        rng.random() < 0.5,
+    )
+    change = STEPS[name]
+    if is_within and rng.random() < 0.2:
+        name = rng.choice(PROMISED)
+        name, change = f"rowwise {name}", jaccum.rowwise()(STEPS[name])
+
+    def step(pair, p):
+        x, side = pair
+        if on_side:
+            side = change(side, jax.tree.map(jnp.asarray, FIXED), axis)
+        x = jnp.tanh(x * p["a"]) if on_side else change(x, p, axis)
+        return x + jnp.sin(side) * x / 2 if mixes else x, side
+
+    wrapper = rng.choice([*WRAPPERS, *["nothing"] * 4])
+    name += f"{' of the data' * on_side} along {axis} in {wrapper}"
+    return functools.partial(WRAPPERS[wrapper], step), name
 
 
 def _reshaping(rng, axes, axis):
@@ -227,31 +269,31 @@ def draw(seed):
     rows = rng.choice([4, 5, 6])
     widths = [rng.choice([2, 3, rows, 2 * rows]), rng.choice([2, 3, rows])]
     axes, steps, names = [[None], *([n] for n in widths)], [], []
+    in_order = True
     for _ in range(rng.randint(2, 7)):
         within = [i for i, factors in enumerate(axes) if None not in factors]
         axis = rng.choice(within if within and rng.random() < 0.6 else range(len(axes)))
         if rng.random() < 0.4:
             change, axes = _reshaping(rng, axes, axis)
-            steps.append(lambda x, _, change=change: (change(x), 0))
+            steps.append(lambda pair, _, f=change: (jax.tree.map(f, pair), 0))
             names.append(str(axes))
-            continue
-        name, wrapper = rng.choice(list(STEPS)), rng.choice([*WRAPPERS, *[None] * 5])
-
-        def step(x, p, name=name, axis=axis):
-            return STEPS[name](x, p, axis)
-
-        wrap = WRAPPERS.get(wrapper, lambda step, x, p: (step(x, p), 0))
-        steps.append(functools.partial(wrap, step))
-        names.append(f"{name} along {axis}" + (f" in {wrapper}" if wrapper else ""))
+        else:
+            # Once axes were merged, their factors may not say where the rows are.
+            is_within = axis in within and in_order
+            step, name = _step(rng, axis, is_within)
+            steps.append(step)
+            names.append(name)
+        in_order &= all(len(x) == 1 for x in axes)
     ending, start = rng.choice(list(ENDINGS)), rng.choice([0, 0, 0, 1, 2])
 
     def loss(p, batch):
         x, extra = batch["x"] * batch["mask"][:, None, None] + batch["x"] / 2, 0
+        side = jnp.cos(3 * batch["x"])
         for i, step in enumerate(steps):
-            x, more = step(x * p["a"] if i == start else x, p)
+            (x, side), more = step((x * p["a"] if i == start else x, side), p)
             extra += more
-        x += p["b"]
-        return ENDINGS[ending](x, batch) + extra, x
+        x += p["b"] * side
+        return ENDINGS[ending](x, batch) + extra, (x, side.sum())
 
     data = np.random.default_rng(seed)
     params = {"a": 0.9, "b": 0.1, "w": data.normal(size=7)}

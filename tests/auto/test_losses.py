@@ -84,7 +84,16 @@ def chunked(p, b):
     return lax.scan(position, 0.0, xs)[0] / b["mask"].sum()
 
 
+def mask_beside_activations(p, b):
+    """Rows meet before and after a block that passes their weights on."""
+    weights = b["mask"] / b["mask"].sum()
+    block = jax.checkpoint(lambda weights: (token_losses(p, b), weights**2))
+    losses, weights = block(weights)
+    return jnp.sum(losses * (weights / weights.sum()))
+
+
 LOSSES = {
+    "mask beside activations": mask_beside_activations,
     "masked mean": models.masked_mean,
     "z-loss": models.with_z_loss,
     "penalty": models.with_penalty,

@@ -177,6 +177,15 @@ def test_a_window_weighs_other_losses_by_rows_and_says_so(size, wrap):
     assert_close(params, jax.tree.map(lambda a, b: (2 * a + b) / 3, first, second))
 
 
+def test_a_window_warns_of_a_loss_that_it_cannot_read():
+    def loss(p, b):
+        return models.token_losses(p, b).reshape(8, 3).std()
+
+    step = stepper(loss, jaccum.accumulate(optax.sgd(1.0), 2), None)
+    with pytest.warns(UserWarning, match="cannot be shown to be a plain mean"):
+        train(step, BATCHES[:1])
+
+
 def test_a_summed_window():
     def loss(p, b):
         return models.token_losses(p, b).sum() / 9

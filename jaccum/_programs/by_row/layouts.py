@@ -24,7 +24,6 @@ ELEMENTWISE = frozenset(
     sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32
     xor zeta""".split()  # noqa: SIM905 - a list would take a hundred lines.
 )
-REDUCTIONS = ("reduce_max", "reduce_min", "reduce_and", "reduce_or")
 
 SUMMED = Rows(-1)
 """Stands for a result that is the sum, over the rows, of what each gives alone."""
@@ -211,7 +210,8 @@ def _dynamic_update_slice(node: Node, _: int) -> Rows | None:
     return rows if rows and old[rows.axis] == new[rows.axis] else None
 
 
-@_rule(*REDUCTIONS, "reduce_sum", "reduce_prod", "reduce_xor", "argmax", "argmin")
+@_rule("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin")
+@_rule("reduce_and", "reduce_or", "reduce_xor")
 def _reduction(node: Node, _: int) -> Rows | None:
     kept = _moved(_first(node), node.eqn.params["axes"])
     return SUMMED if kept is None and node.name == "reduce_sum" else kept

@@ -1,6 +1,5 @@
 """Gives every value of a graph its `Fact`, through loops, branches and custom rules."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from jax import Array
 
 from jaccum._base import checks
 from jaccum._programs import jaxprs
-from jaccum._programs.by_row import derivatives, layouts
+from jaccum._programs.by_row import counting, derivatives, layouts
 from jaccum._programs.by_row.graph import CUSTOM, SCOPE, Fact, Graph, Node, Rows, Value
 from jaccum._programs.jaxprs import Equation
 
@@ -20,7 +19,6 @@ DRAWS = ("random_bits", "random_split")
 """These can make an axis of rows whose entries differ, as can `iota`."""
 
 _FILLS = ("broadcast_in_dim", "empty")
-_EVERY = frozenset({-1})
 
 
 def is_inexact(x: Value) -> bool:
@@ -160,7 +158,7 @@ class Proof(NamedTuple):
             facts = [
                 Fact(averaged=True) if x is layouts.SUMMED else Fact(x) for x in found
             ]
-        return [_annotate(node, _inherit(node, x)) for x in facts]
+        return [counting.annotate(node, _inherit(node, x)) for x in facts]
 
     def _new_rows(self, node: Node, x: Value) -> Rows | None:
         """The rows of a result whose operands have none."""
@@ -360,14 +358,9 @@ def _join(node: Node, facts: Sequence[Fact]) -> Fact:
         any(x.trained for x in facts),
         any(x.active for x in facts),
         any(x.keyed for x in facts),
-        _same_degree(facts),
+        counting.same_degree(facts),
         zero=all(x.zero for x in facts),
     )
-
-
-def _same_degree(facts: Sequence[Fact]) -> int | None:
-    degrees = {x.degree for x in facts if not x.zero} or {0}
-    return degrees.pop() if len(degrees) == 1 else None
 
 
 def _inherit(node: Node, fact: Fact) -> Fact:
@@ -377,53 +370,3 @@ def _inherit(node: Node, fact: Fact) -> Fact:
         active=node.name != "stop_gradient" and any(x.active for x in given),
         keyed=node.name != "random_bits" and any(x.keyed for x in given),
     )
-
-
-def _annotate(node: Node, fact: Fact) -> Fact:
-    """Adds what a primitive's result has for a degree, positions and zeros."""
-    given, name = [x.fact for x in node.inputs], node.name
-    zero = name in ("broadcast_in_dim", "convert_element_type") and given[0].zero
-    zero |= name == "lt" and given[0].positions == _EVERY and given[1].zero
-    if name == "select_n" and given[0].zero:  # How NumPy's negative indices wrap.
-        return fact._replace(positions=given[1].positions, degree=given[1].degree)
-    positions = _positions(node, fact)
-    degree = None if name == "iota" and positions else _degree(node)
-    if degree is not None and fact.averaged and any(x.rows for x in given):
-        degree += 1
-    return fact._replace(degree=degree, positions=positions, zero=zero)
-
-
-def _positions(node: Node, fact: Fact) -> frozenset[int]:
-    out, params = node.outputs[0], node.eqn.params
-    if not (fact.rows and jnp.issubdtype(out.aval.dtype, jnp.integer)):
-        return frozenset()
-    if node.name == "iota":
-        counts = params["dimension"] == fact.rows.axis and out.aval.dtype.itemsize > 2
-        return _EVERY if counts else frozenset()
-    if node.name == "concatenate":
-        last = params["dimension"] == len(out.shape) - 1 != fact.rows.axis
-        starts = itertools.accumulate((x.shape[-1] for x in node.inputs), initial=0)
-        pairs = zip(starts, node.inputs, strict=False)
-        return frozenset(i for i, x in pairs if last and x.fact.positions == _EVERY)
-    keeps = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "pvary")
-    if node.name in keeps and (rows := node.inputs[0].fact.rows):
-        same = node.inputs[0].shape[rows.axis] == out.shape[fact.rows.axis]
-        wide = out.aval.dtype.itemsize > 2
-        if same and wide and node.inputs[0].fact.positions == _EVERY:
-            return _EVERY
-    return frozenset()
-
-
-def _degree(node: Node) -> int | None:
-    given, added = node.inputs, layouts.addends(node)
-    if node.name == "gather" and layouts.own_column(node) is not None:
-        given = given[:1]
-    degrees = [x.fact.degree for x in given if x not in added]
-    if None in degrees:
-        return None
-    known = [x or 0 for x in degrees]
-    if node.name in layouts.PRODUCTS:
-        return sum(known)
-    if node.name == "div":
-        return functools.reduce(int.__sub__, known)
-    return None if any(known) else _same_degree([x.fact for x in added])
