@@ -248,7 +248,7 @@ def test_what_cannot_be_served_says_why(make, message):
 
 @pytest.mark.parametrize("every", [None, 2])
 def test_an_optimizer_of_per_example_gradients_warns(every):
-    tx = contrib.dpsgd(0.1, 1.0, 0.0, key=0)
+    tx = contrib.dpsgd(0.1, 1.0, 0.0, 0)
     step = jaccum.train_step(
         lambda w, x: jnp.mean(x @ w), jaccum.accumulate(tx, every) if every else tx
     )
