@@ -13,9 +13,6 @@ PyTree: TypeAlias = Any
 Tree = TypeVar("Tree")
 """A pytree that comes back in the structure that it came in."""
 
-ArrayTree: TypeAlias = Any
-"""A pytree whose leaves are arrays, or sparse arrays."""
-
 Leaf: TypeAlias = Any
 """One leaf of a pytree, before anything has checked what it is."""
 
@@ -31,16 +28,9 @@ Total: TypeAlias = Any
 Shaped: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct | ShapedArray
 """An array, or what describes one."""
 
-DType: TypeAlias = Any
-"""A NumPy dtype, one of JAX's scalar types, or the dtype of a random key."""
-
-MemorySpace: TypeAlias = Any
-"""A member of `jax.memory.Space`."""
-
 Fun: TypeAlias = Callable[..., PyTree]
 """A user's function."""
 
-Axis: TypeAlias = Any
 Axes: TypeAlias = tuple[Hashable, ...]
 AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 IsLeaf: TypeAlias = Callable[[object], bool]
