@@ -1,4 +1,4 @@
-"""`carry_state=False`: a state that moves once for each call."""
+"""The state through the loop, and `carry_state=False`, which moves it once a call."""
 
 import jax
 import jax.numpy as jnp
@@ -90,3 +90,14 @@ def test_skipped_microbatches_are_left_out_of_the_mean(axis_name, real, expected
     with jax.set_mesh(mesh):
         found = grad_fn(np.float32(1), (X[:8], np.arange(8) < real), 4.0)[0][1]
     assert_close(found, np.float32(expected))
+
+
+def test_a_skipped_microbatch_does_not_move_a_state_that_weights_read():
+    def counting(w, batch, runs):
+        return jaccum.reduce_loss(w * batch[0], batch[1] * runs), runs + 1
+
+    grad_fn = jaccum.value_and_grad(
+        counting, microbatch_size=1, state_argnum=2, skip_empty=True
+    )
+    found = grad_fn(jnp.ones(()), (X[:3], np.float32([1, 0, 1])), 1.0)[1]
+    assert_close(found, np.average(X[:3], weights=[1, 0, 2]))
