@@ -16,11 +16,14 @@ PAGE = ROOT / "docs/benchmarks.md"
 NO_GPU = "**No GPU figure has been timed.** The command has run only with `--tiny`."
 COMPILED = {
     "h100": ["one-call", "many-calls", "auto", "trim", "meshes", "fit"],
-    "v5p": ["one-call", "many-calls"],
+    "v5p": ["one-call", "many-calls", "meshes"],
 }
 TIMED = [
     "trim",
+    "padding",
     "optimizer",
+    "replicas",
+    "blocking",
     "microbatch",
     "sizes",
     "auto",
