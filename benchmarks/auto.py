@@ -12,7 +12,6 @@ from benchmarks import harness
 from benchmarks.accelerators import auto, decoder
 from benchmarks.accelerators.one_call import MICROBATCHES
 from benchmarks.harness import mib, ms, race, table, times
-from benchmarks.microbatch import step_of
 
 TINY = decoder.Decoder(width=256, hidden=512, depth=4, vocabulary=1024, length=32)
 
@@ -36,6 +35,11 @@ def tracing(rounds=5):
             yield name, layers, ms(ours), ms(theirs), times(ours / theirs)
 
 
+def gradient_step(grad_fn, params, batch):
+    """It leaves the value out, which is a `Loss` for one contestant."""
+    return harness.Step(lambda _, *args: grad_fn(*args)[1], params, params, batch)
+
+
 def running(rows=64, size=8):
     leaves, structure = jax.tree.flatten(TINY.params())
     params = structure.unflatten(harness.normal([x.shape for x in leaves]))
@@ -47,7 +51,8 @@ def running(rows=64, size=8):
         "mask": jnp.float32(tokens > 200),
     }
     for name, loss in auto.LOSSES.items():
-        steps = [step_of(loss(TINY, x, size), params, batch) for x in auto.CONTESTANTS]
+        grad_fns = [loss(TINY, name, size) for name in auto.CONTESTANTS]
+        steps = [gradient_step(grad_fn, params, batch) for grad_fn in grad_fns]
         seconds = race(steps)
         pairs = zip(seconds, steps, strict=True)
         cells = [f"{ms(t)}, {mib(step.temporaries)}" for t, step in pairs]
