@@ -120,6 +120,8 @@ def _warn_of_python_floats(
         return callable(x) or any(c.__name__ == "Module" for c in type(x).__mro__)
 
     parts = jax.tree.leaves(params, is_module)
+    if any(callable(x) and jax.tree_util.all_leaves([x]) for x in parts):
+        return  # A tree that holds a function is a module, which `jax.grad` refuses.
     flags = (type(x) in (float, complex) for x in parts for _ in jax.tree.leaves(x))
     for i, is_float in enumerate(flags):
         if is_float and not (frozen and frozen[i]):

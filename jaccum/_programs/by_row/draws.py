@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.random import threefry2x32_p
 
 from jaccum._programs.by_row.graph import Node
 
@@ -31,6 +30,8 @@ def at(node: Node, key: Array, positions: Sequence[Array]) -> Array:
     example from 37% of the unsplit batch's to 13%. `test_losses` would notice
     if JAX drew in another way.
     """
+    from jax.extend.random import threefry2x32_p
+
     (bits,), shape = node.outputs, tuple(map(len, positions))
     counts = jnp.zeros(shape, jnp.uint32)
     for axis, own in enumerate(positions):
