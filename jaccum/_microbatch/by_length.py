@@ -40,7 +40,7 @@ class ByLength(Plan):
         full: The length that they are padded to.
         shorter: The shapes below that length, the shortest first.
         left: Whether the padding comes first.
-        order: On a replica, each shard's rows from the shortest to the longest.
+        order: On a replica, each shard's rows from short to long, and a spare entry.
         fitting: On a replica, how many rows of every shard fit each of `shorter`.
     """
 
@@ -65,7 +65,10 @@ class ByLength(Plan):
         manual = jax.sharding.get_abstract_mesh().manual_axes
         if together := tuple(dict.fromkeys((*axes, *manual))):
             fitting = lax.pmin(mapped.vary(fitting, mapped.checked(together)), together)
-        order = jnp.argsort(lengths, axis=1, dtype=jnp.int32)
+        # A slice of all the rows would not depend on where it starts. XLA would then
+        # move that segment's forward pass out of its loop, and run it for any batch.
+        # `test_a_segment_of_all_the_rows_stays_in_its_loop` notices.
+        order = jnp.pad(jnp.argsort(lengths, axis=1, dtype=jnp.int32), [(0, 0), (0, 1)])
         return dataclasses.replace(self, order=order, fitting=fitting)
 
     def segments(self) -> list[Segment]:

@@ -125,6 +125,12 @@ def test_each_length_is_traced_once_and_each_row_runs_once_at_the_shortest():
     assert traced == [(2, 11), (1, 11), (4, 6), (8, 3), (16, 2)]
 
 
+def test_a_segment_of_all_the_rows_stays_in_its_loop():
+    text = jax.jit(ours(5)).lower(PARAMS, make_batch()).compile().as_text()
+    assert "f32[20,3,4]" in text
+    assert "f32[20,3,4]" not in text.partition("\nENTRY")[2]
+
+
 def test_microbatch_has_derivatives_by_the_parameters_and_the_rows():
     def each(w, x, mask):
         return jnp.tanh(jnp.cumsum(x, 1) @ w) * mask[..., None]
