@@ -16,7 +16,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
+from jaccum._base import checks
 from jaccum._programs import flow, jaxprs
 from jaccum._programs.flow import NONE, Labels
 from jaccum._programs.jaxprs import Equation, Program
@@ -98,7 +100,9 @@ class _Linearity(flow.Flow):
         self._record = record
 
     def constant(self, value: object) -> Labels:
-        if isinstance(value, jax.Array | jax.Ref):
+        # JAX wraps some literals, and a constant may be any object of a framework's.
+        is_number = checks.is_numeric(value) or hasattr(type(value), "val")
+        if not is_number or isinstance(value, jax.Array | Tracer):
             return _OFFSET
         array = np.asarray(value)
         if array.dtype == jax.dtypes.float0 or not array.any():

@@ -109,11 +109,7 @@ class _Slips(flow.Flow):
             _STATISTIC
         }:
             labels |= self._slip(Kind.DIVIDES, eqn)
-        elif (
-            name == "name"
-            and eqn.params["name"] == ADDED_SCALAR
-            and labels & FROM_BATCH
-        ):
+        elif jaxprs.parameters(eqn).get("name") == ADDED_SCALAR and labels & FROM_BATCH:
             labels |= self._slip(Kind.ADDS, eqn)
         elif name in ("random_bits", "threefry2x32"):
             differs = labels & {*FROM_BATCH, OWN_KEY}
