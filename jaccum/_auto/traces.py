@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-from jax import Array
 from jax.core import ShapedArray
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.types import Axes, PyTree, Shaped
 from jaccum._microbatch.call import Call, Change, Inputs
+from jaccum._microbatch.tracing import trace_with_changes
 from jaccum._programs import jaxprs
 from jaccum._programs.by_row import graph
 from jaccum._programs.by_row.graph import Graph
@@ -49,26 +49,12 @@ def run(call: Call, inputs: Inputs) -> tuple[PyTree, list[Change]]:
 
 
 def trace(call: Call, types: Inputs) -> Trace:
-    replaced: list[tuple[str, int]] = []
-
-    def traced(inputs: Inputs) -> tuple[object, list[Array]]:
+    def hidden(inputs: Inputs) -> tuple[object, list[Change]]:
         returned, changes = run(call, inputs)
-        leaves = jax.tree.leaves(inputs)
-        for name, old, _ in changes:
-            replaced.append((name, [x is old for x in leaves].index(True)))
-        return jit.hide(returned, checks.is_array), [new for *_, new in changes]
+        return jit.hide(returned, checks.is_array), changes
 
-    program, both = jaxprs.trace(traced, types)
-    structure = both.children()[0]
-    count = structure.num_leaves
-    # Flax's transforms write every array back, changed or not.
-    changed = (
-        name
-        for i, (name, position) in enumerate(replaced)
-        if jaxprs.source(program, count + i) != position
-    )
-    results = program._replace(outputs=program.outputs[:count])
-    return Trace(graph.build(results), structure.unflatten, next(changed, None))
+    program, structure, changed = trace_with_changes(jaxprs.trace, hidden, types)
+    return Trace(graph.build(program), structure.unflatten, changed)
 
 
 def trace_microbatch(call: Call, types: Inputs) -> Graph:

@@ -5,7 +5,7 @@ the one trace, so Python sees no more calls than there are shapes.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import cast
 
 import jax
@@ -20,7 +20,35 @@ from jaccum._microbatch.outputs import Result
 from jaccum._microbatch.plan import Plan, Shape
 from jaccum._microbatch.views import View
 from jaccum._programs import casts, jaxprs
-from jaccum._programs.jaxprs import Program
+from jaccum._programs.jaxprs import Program, Structure
+
+
+def trace_with_changes(
+    trace: Callable[..., tuple[Program, Structure]],
+    run: Callable[[Inputs], tuple[object, list[Change]]],
+    types: Inputs,
+) -> tuple[Program, Structure, str | None]:
+    """The program of `run`'s result, and an argument that it changes in place."""
+    replaced: list[tuple[str, int]] = []
+
+    def traced(inputs: Inputs) -> tuple[object, list[Array]]:
+        result, changes = run(inputs)
+        leaves = jax.tree.leaves(inputs)
+        for name, old, _ in changes:
+            replaced.append((name, [x is old for x in leaves].index(True)))
+        return result, [new for *_, new in changes]
+
+    program, both = trace(traced, types)
+    structure = both.children()[0]
+    count = structure.num_leaves
+    # Flax's transforms write every array back, changed or not.
+    changed = (
+        name
+        for i, (name, position) in enumerate(replaced)
+        if jaxprs.source(program, count + i) != position
+    )
+    results = program._replace(outputs=program.outputs[:count])
+    return results, structure, next(changed, None)
 
 
 class Tracing:
@@ -85,28 +113,14 @@ class Tracing:
         return outputs.read(self._call, returned, rows), changes
 
     def variant(self, shape: Shape) -> Variant:
-        replaced: list[tuple[str, int]] = []
-
-        def traced(inputs: Inputs) -> tuple[Result, list[Array]]:
-            result, changes = self._call_fun(shape, inputs)
-            leaves = jax.tree.leaves(inputs)
-            for name, old, _ in changes:
-                replaced.append((name, [x is old for x in leaves].index(True)))
-            return result, [new for *_, new in changes]
-
-        types = self._types(shape)
-        program, structure = self._view.trace(traced, types)
-        structure = structure.children()[0]
-        count = structure.num_leaves
-        for i, (name, position) in enumerate(replaced):
-            # Flax's transforms write every array back, changed or not.
-            if not self.changed and jaxprs.source(program, count + i) != position:
-                self.changed = name
+        types, run = self._types(shape), functools.partial(self._call_fun, shape)
+        program, structure, changed = trace_with_changes(self._view.trace, run, types)
+        self.changed = self.changed or changed
         closed = {k: x for k, x in program.constants.items() if isinstance(x, Array)}
         program = Program(
             [*closed, *program.inputs],
             program.equations,
-            program.outputs[:count],
+            program.outputs,
             {k: x for k, x in program.constants.items() if k not in closed},
         )
         positions = [*map(self._share, closed.values()), *range(self._given)]
