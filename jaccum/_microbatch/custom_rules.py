@@ -6,6 +6,7 @@ microbatch, so its result has to be weighed instead. One that injects a gradient
 each row adds up by itself.
 """
 
+import contextlib
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jaccum._base import warn
 from jaccum._microbatch.backward import Backward
 from jaccum._microbatch.model import Model, Variant
 from jaccum._microbatch.plan import Shape
-from jaccum._programs import custom, jaxprs, linearity
+from jaccum._programs import clips, custom, jaxprs, linearity
 from jaccum._programs.flow import Labels
 
 
@@ -22,6 +23,7 @@ class Kind(enum.Enum):
     """What a rule does beyond being linear, as a warning says it."""
 
     NONLINEAR = "is not linear in its cotangent"
+    CLIPS_A_SUM = "clips a parameter's gradient, or by a norm over rows"
     INJECTS_MEAN = "injects a gradient of its own"
     INJECTS_ROWS = "injects a gradient for each row"
     UNCLEAR = "injects a gradient that may be a sum or a mean over rows"
@@ -56,17 +58,21 @@ def may_matter(model: Model, passes: Mapping[Shape, Backward]) -> bool:
 
 
 def read(
-    model: Model, summed: Collection[int] | None, twice: Callable[[], Variant]
+    model: Model,
+    summed: Collection[int] | None,
+    twice: Callable[[], Variant],
+    trusted: bool,
 ) -> list[Rule]:
     """Traces each rule that lies between the loss and the shared inputs in `summed`.
 
     With `None`, it is each rule between any output and any input. `twice` traces the
-    model for twice the rows, which shows whether an injected gradient has them.
+    model for twice the rows, which shows whether an injected gradient has them. A
+    model that is `trusted` is not searched for clips across rows.
     """
     rules = []
     others: list[tuple[custom.Use, dict[int, Labels] | None]] | None = None
     # A rule is Python, and may do for a remainder what it does not for the others.
-    for variant in model.variants.values():
+    for shape, variant in model.variants.items():
         found = _cotangents(variant, summed)
         for i, (use, labels) in enumerate(found):
             kinds = {Kind.UNTRACEABLE} if labels is None else set()
@@ -85,6 +91,8 @@ def read(
                 else:
                     has_rows = use.extent(operand) != other.extent(operand)
                     kinds |= _injection(has_rows, own, theirs[operand])
+            if Kind.NONLINEAR in kinds and variant is model.full and not trusted:
+                kinds |= _clipping(use, variant, shape)
             rules.append(Rule(use.describe(), frozenset(kinds)))
     return [x for x in rules if x.kinds]
 
@@ -113,6 +121,15 @@ def _traced_twice(
         return _cotangents(twice(), summed)
     except Exception:  # The model takes one number of rows alone.
         return []
+
+
+def _clipping(use: custom.Use, variant: Variant, shape: Shape) -> set[Kind]:
+    first = len(variant.positions)
+    batch = range(first, first + len(variant.types.rows))
+    with contextlib.suppress(Exception):  # Advice never breaks a call.
+        if clips.clips_across_rows(use, variant.traced.program, batch, shape.rows):
+            return {Kind.CLIPS_A_SUM}
+    return set()
 
 
 def _kinds(labels: Labels) -> set[Kind]:
@@ -144,6 +161,7 @@ def needs(
     instead = _kinds(whole) | ({Kind.UNCLEAR} if linearity.offsets(whole) else set())
     # It also shows what reaches no gradient that was asked for.
     possible = {*Kind} if instead - {Kind.NONLINEAR} else instead
+    possible = possible | {Kind.CLIPS_A_SUM} if instead else possible
     by_kind: dict[Kind, str] = {}
     for name, kinds in rules:
         for kind in instead if Kind.UNTRACEABLE in kinds else kinds & possible:
@@ -166,6 +184,13 @@ def needs(
             f"The backward rule of {problem}. The microbatches' gradients may then not "
             "add up to the whole batch's. Measure that with `jaccum.check`. Return an "
             "auxiliary loss as a term of a `Loss`, and clip in the optimizer."
+        )
+    elif clip := first(Kind.CLIPS_A_SUM):
+        warn.warn(
+            f"The backward rule of {clip}. Each microbatch is clipped by itself, so "
+            "the gradient is not the whole batch's, as `jaccum.check` shows. Clip in "
+            'the optimizer, or make the reduction "auto". If it is meant, say so by '
+            "giving the reduction."
         )
     doubtful = bool(first(Kind.UNKNOWN, Kind.UNCLEAR)) and not shared
     return Needs(

@@ -70,7 +70,8 @@ def prepare(call: Call, targets: Targets | None, varied: Collection[int]) -> Pre
         ):
             twice = functools.partial(tracing.variant, Shape(2 * plan.size))
             summed = None if targets is None else targets.summed
-            read = functools.partial(custom_rules.read, model, summed, twice)
+            trusted = call.settings.reduction_is_given
+            read = functools.partial(custom_rules.read, model, summed, twice, trusted)
             prepared = prepared._replace(rules=_as_mapped(view, read))
         return prepared
 

@@ -85,6 +85,12 @@ def uses(
 
 def cotangents(use: Use) -> dict[int, Labels]:
     """How the cotangent of each differentiated operand depends on those given."""
+    labels = linearity.of_outputs(*backward(use), record=True)
+    return dict(zip(sorted(use.differentiated), labels, strict=True))
+
+
+def backward(use: Use) -> tuple[Program, int]:
+    """The rule's own program, and how many of its last inputs are cotangents."""
     eqn, wanted = use.eqn, sorted(use.differentiated)
     results = [i for i, x in enumerate(eqn.outvars) if _is_float(x)]
 
@@ -102,5 +108,4 @@ def cotangents(use: Use) -> dict[int, Labels]:
         jaxpr = jax.make_jaxpr(
             pull_back, axis_env=localize.axis_sizes(mesh, mesh.manual_axes)
         )([x.aval for x in eqn.invars], given)
-    labels = linearity.of_outputs(jaxprs.program(jaxpr), len(given), record=True)
-    return dict(zip(wanted, labels, strict=True))
+    return jaxprs.program(jaxpr), len(given)

@@ -153,13 +153,16 @@ class _Linearity(flow.Flow):
         return flow.union(depending) | {UNKNOWN}
 
 
+def rounds(dtype: np.dtype) -> bool:
+    """Whether a cast to `dtype` is too coarse to count as linear."""
+    return not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize == 1
+
+
 def _sum(eqn: Equation, operands: list[Labels]) -> Labels:
     floats = [jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in eqn.invars]
     values = [x for x, is_float in zip(operands, floats, strict=True) if is_float]
     labels = flow.union(values or operands)
     if not any(DEPENDS in x for x in operands):
         return labels
-    dtype = eqn.outvars[0].aval.dtype
-    rounds = not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize == 1
     chosen = any(DEPENDS in x for x, f in zip(operands, floats, strict=True) if not f)
-    return labels | _BENT if rounds or chosen else labels
+    return labels | _BENT if rounds(eqn.outvars[0].aval.dtype) or chosen else labels

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -247,6 +248,99 @@ def test_rules_that_cannot_be_served_warn_once(loss, options, message):
     with pytest.warns(UserWarning, match=message + r".*`jaccum.check`") as caught:
         jax.eval_shape(grad_fn, list(W), X)
     assert [x.filename for x in caught] == [__file__]
+
+
+def on_weights(rule):
+    return lambda w, x: jnp.mean((x @ with_rule(rule)(w[0])) ** 2)
+
+
+def by_value(g):
+    return jnp.clip(g, -0.1, 0.1)
+
+
+def by_global_norm(g):
+    return g * jnp.minimum(1, 0.1 / (jnp.linalg.norm(g, keepdims=True) + 1e-12))
+
+
+ACROSS_ROWS = {
+    "weights, by value": on_weights(by_value),
+    "weights, by sign": on_weights(jnp.sign),
+    "weights, in layers": lambda w, x: jnp.mean(
+        lax.scan(lambda h, w: (h @ with_rule(by_value)(w), None), x, w)[0] ** 2
+    ),
+    "a global norm": through(by_global_norm),
+    "a maximum": jax.checkpoint(through(lambda g: g / abs(g).max())),
+    "the loss": lambda w, x: with_rule(by_value)(jnp.mean((x @ w[0]) ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_ROWS)
+def test_a_clip_across_rows_warns_and_auto_is_exact(name):
+    loss, message = ACROSS_ROWS[name], r'test_custom_rules.py:\d+\) clips.*"auto"'
+    expected = jax.jit(jax.grad(loss))(W, X)
+    for front in FRONTS.values():
+        with pytest.warns(UserWarning, match=message) as caught:
+            found = jax.jit(front(loss, microbatch_size=4))(W, X)[1]
+        assert [x.filename for x in caught] == [__file__]
+        assert not np.allclose(found, expected, 0.05)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Rows meet at")
+        found = jaccum.value_and_grad(loss, microbatch_size=4, reduction="auto")(W, X)
+    assert_close(found[1], expected, 1e-4)
+
+
+def scaled_and_clipped(w, x):
+    scale = jax.custom_vjp(jnp.multiply)
+    scale.defvjp(
+        lambda h, s: (h * s, (h, s)),
+        lambda saved, g: (by_value(g) * saved[1], jnp.sum(by_value(g) * saved[0])),
+    )
+    return jnp.mean(scale(x @ w[0], w[1, 0, 0]) ** 2)
+
+
+def clipped_for_each_row(w, row):
+    return jnp.sum(with_rule(by_global_norm)(row @ w[0]) ** 2)
+
+
+def solved(g):
+    """Solves `2 * y == g` by steps, until the residual's norm is small."""
+    return lax.while_loop(
+        lambda y: jnp.linalg.norm(g - 2 * y) > 1e-6, lambda y: y + (g - 2 * y) / 3, g
+    )
+
+
+WITHIN_ROWS = {
+    "vmap": lambda w, x: jax.vmap(clipped_for_each_row, (None, 0))(w, x).mean(),
+    "map": lambda w, x: lax.map(lambda row: clipped_for_each_row(w, row), x).mean(),
+    "summed after the clip": scaled_and_clipped,
+    "NaNs alone": on_weights(jnp.nan_to_num),
+    "a solver": through(solved),
+}
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("name", WITHIN_ROWS)
+def test_a_rule_that_adds_up_does_not_warn(name, size):
+    found = jaccum.value_and_grad(WITHIN_ROWS[name], microbatch_size=size)(W, X)[1]
+    assert_close(found, jax.jit(jax.grad(WITHIN_ROWS[name]))(W, X), 1e-4)
+
+
+def test_a_clip_across_rows_does_not_warn_if_it_is_meant_or_unused():
+    def quantize(g):
+        step = abs(g).max() / 127
+        return (g / step).astype("int8") * step
+
+    loss = ACROSS_ROWS["weights, by value"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for fun in (
+            jaccum.value_and_grad(loss, microbatch_size=4, reduction="mean"),
+            jaccum.value_and_grad(loss, microbatch_size=8),
+            jaccum.value_and_grad(through(quantize), microbatch_size=4),
+            jaccum.microbatch(loss, microbatch_size=4),
+        ):
+            jax.eval_shape(fun, W, X)
+    assert not caught
 
 
 def test_a_rule_with_generic_batching():
