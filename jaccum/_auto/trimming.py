@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaccum._auto import masking
 from jaccum._auto.cut import Cut, Side
 from jaccum._base import warn
 from jaccum._microbatch import by_length, plan
@@ -73,16 +74,18 @@ class Trimming(NamedTuple):
 def prepare(
     call: Call, cut: Cut, types: Inputs, trained: Collection[int] | None
 ) -> Trimming | None:
-    """Traces `fun` for each length. `None` if nothing is trimmed."""
+    """Traces `fun` for each length, and may add to `cut`. `None` trims nothing."""
     if (trim := call.settings.trim) is None:
         return None
     planned = by_length.trimmed(call, trim, plan.consecutive(call))
     if not isinstance(planned, ByLength):
         return None
-    shorter = {}
+    cuts = {}
     for shape in planned.shorter:
         try:
-            own = Cut(call, _shortened(types, planned.cuts, shape.cut), trained)
+            cuts[shape.cut] = Cut(
+                call, _shortened(types, planned.cuts, shape.cut), trained
+            )
         except (TypeError, ValueError, IndexError, AssertionError) as error:
             raise ValueError(
                 "`fun` cannot be traced once `trim` has cut "
@@ -90,16 +93,19 @@ def prepare(
                 "that hold positions, and give the other leaves None.\n"
                 f"The error was: {error}"
             ) from error
-        try:
-            shorter[shape.cut] = Shorter(own, _match(cut, own, shape.cut))
-        except _Mismatch as mismatch:
-            warn.warn(
-                f"At {jaxprs.location(*mismatch.path)}, `fun` does something for "
-                'shorter rows that "auto" cannot match with full ones, so `trim` cuts '
-                "nothing. Do not branch on the length, and keep the positions on an "
-                "axis of their own until rows meet."
-            )
-            return None
+    try:
+        shorter = {by: Shorter(x, _match(cut, x, by)) for by, x in cuts.items()}
+        _mask_outside(cut, next(iter(shorter.values())).values)
+        for by, own in shorter.items():
+            _check_boundary(cut, own, by)
+    except _Mismatch as mismatch:
+        warn.warn(
+            f"At {jaxprs.location(*mismatch.path)}, `fun` does something for "
+            'shorter rows that "auto" cannot match with full ones, so `trim` cuts '
+            "nothing. Do not branch on the length. Keep the positions on an axis of "
+            "their own until rows meet, and fill their padding just before that."
+        )
+        return None
     axes = jax.tree.map(lambda _: None, types)
     for _, field, i, own_axes in planned.cuts:
         getattr(axes, field)[i] = own_axes
@@ -186,6 +192,25 @@ def _match(full: Cut, own: Cut, by: int) -> dict[Value, Value]:
             values.update(zip(node.outputs, other.outputs, strict=True))
         if full.sides[node] is Side.HEAD:
             _adopt(node, other, by)
+    return values
+
+
+def _mask_outside(full: Cut, values: Mapping[Value, Value]) -> None:
+    """Makes sure that zeros will do, for the positions that the head cuts off."""
+
+    def is_cut(x: Value) -> bool:
+        return x not in values or values[x].shape != x.shape
+
+    masking.repeat_outside(full, is_cut)
+    for node, side in full.sides.items():
+        for x in node.inputs if side is not Side.HEAD else ():
+            if full.makers.get(x) in full.looped and is_cut(x):
+                for fill in masking.fills(x, full.makers):
+                    raise _Mismatch(fill)
+
+
+def _check_boundary(full: Cut, shorter: Shorter, by: int) -> None:
+    own, values = shorter
     for x in _boundary(full):
         if full.is_of_shared(x):  # It is made as for full rows, from uncut arrays.
             reads = graph.needed(full.nodes(Side.HEAD), [x])[1]
@@ -198,7 +223,6 @@ def _match(full: Cut, own: Cut, by: int) -> dict[Value, Value]:
             raise _Mismatch(_line(full, x))
     if missing := set(_boundary(own, results=False)) - {*values.values()}:
         raise _Mismatch(_line(own, missing.pop()))
-    return values
 
 
 def _boundary(cut: Cut, results: bool = True) -> Iterator[Value]:

@@ -36,6 +36,14 @@ def whitened(p, b):
     return jnp.std(hidden(p, b).sum(-1).ravel() * weights.ravel())
 
 
+def scores(p, b):
+    return hidden(p, b).sum(-1) - 1
+
+
+def filled(p, b, fill):
+    return jnp.where(b["mask"] > 0, scores(p, b), fill)
+
+
 LOSSES = {
     "masked mean": lambda p, b: jnp.sum(hidden(p, b) ** 2) / b["mask"].sum(),
     "mean over positions": lambda p, b: jnp.mean(hidden(p, b) ** 2),
@@ -46,6 +54,19 @@ LOSSES = {
     ),
     "closed-over key": noisy,
     "early results": whitened,
+    "merged after the mask": lambda p, b: jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2),
+    # Zeros will not do for the positions that these have filled.
+    "filled with -inf": lambda p, b: jax.nn.logsumexp(filled(p, b, -jnp.inf) / 2),
+    "filled with NaN": lambda p, b: jnp.nanmedian(filled(p, b, jnp.nan)),
+    "filled by adding": lambda p, b: jax.nn.logsumexp(
+        scores(p, b) - 1e9 * (1 - b["mask"])
+    ),
+    "filled before the parameters": lambda p, b: jnp.sum(
+        hidden(p, b) * jnp.nanmedian(filled(P, b, jnp.nan))
+    ),
+    "filled with zeros in a call": lambda p, b: jax.nn.logsumexp(
+        jax.checkpoint(filled, static_argnums=2)(p, b, 0)
+    ),
 }
 
 
@@ -93,7 +114,16 @@ def test_a_window_on_a_mesh():
 
 def test_positions_that_are_merged_where_rows_meet_are_not_trimmed():
     def loss(p, b):
-        return jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2)
+        return jnp.mean(jnp.diff(jax.checkpoint(hidden)(p, b).ravel()) ** 2)
+
+    with pytest.warns(UserWarning, match=r"test_trim.py:\d+.*cuts nothing"):
+        assert_exact(loss, P, B, size=2, trim=TRIM)
+
+
+@pytest.mark.parametrize("wrap", [jax.checkpoint, jaccum.rowwise()])
+def test_a_fill_that_cannot_be_repeated_at_full_length_is_not_trimmed(wrap):
+    def loss(p, b):
+        return jax.nn.logsumexp(wrap(lambda p: filled(p, b, -jnp.inf) / 2)(p))
 
     with pytest.warns(UserWarning, match=r"test_trim.py:\d+.*cuts nothing"):
         assert_exact(loss, P, B, size=2, trim=TRIM)

@@ -7,13 +7,13 @@ No proof rests on it, so a wrong hint can cost memory but cannot change a result
 import dataclasses
 import difflib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax import Array
 from jax.core import ShapedArray
 
-from jaccum._programs import jaxprs
+from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
 SCOPE = "jaccum.rowwise"
@@ -76,6 +76,12 @@ class Value:
     @property
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it is a literal 0."""
+        is_literal = self.constant is not None and not isinstance(self.constant, Array)
+        return is_literal and not self.shape and not self.constant
 
 
 @dataclasses.dataclass(eq=False)
@@ -233,6 +239,19 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from walk(body.nodes)
+
+
+def makers(nodes: Iterable[Node]) -> dict[Value, Node]:
+    return {x: node for node in nodes for x in node.outputs}
+
+
+def unspread(x: Value, makers: Mapping[Value, Node]) -> Value:
+    """The value that `x` is a copy, a cast or a broadcast of."""
+    while (node := makers.get(x)) and not node.members:
+        if node.name != COPY and not primitives.spreads(node.eqn):
+            break
+        x = node.inputs[0]
+    return x
 
 
 def needed(
