@@ -23,6 +23,9 @@ from jaccum._programs.by_row.graph import Node, Value
 # JAX leaves these out where they would change nothing, as `table[:length]` may.
 _OPTIONAL = ("broadcast_in_dim", "dynamic_slice", "pad", "reshape", "slice", "squeeze")
 
+_Numbers = dict[Value, tuple[Node, Node]]
+"""For a scalar that is made of constants alone, its node at full length and its own."""
+
 
 class _Mismatch(Exception):
     """The program for shorter rows is not the full one's, with positions cut off."""
@@ -144,13 +147,16 @@ def _pairs(full: Sequence[Node], own: Sequence[Node]) -> Iterator[tuple[Node, No
             yield ours[-1], theirs[-1]
 
 
-def _adopt(full: Node, own: Node, by: int) -> None:
+def _adopt(full: Node, own: Node, by: int, numbers: _Numbers) -> None:
     """Gives a node the divisors and the random numbers that it has at full length."""
+    pairs = list(zip(full.inputs, own.inputs, strict=False))
+    known = [_are_numbers(x, y, numbers) for x, y in pairs]
+    if pairs and all(known) and not own.bodies:
+        numbers.update(dict.fromkeys(own.outputs, (full, own)))
     if own.name in ("div", "mul"):
-        for i, (x, y) in enumerate(zip(full.inputs, own.inputs, strict=True)):
-            are_numbers = x.constant is not None and y.constant is not None
-            if are_numbers and x.aval == y.aval and not x.shape and proof.is_inexact(x):
-                own.inputs[i] = x
+        for i, x in enumerate(own.inputs):
+            if known[i] and proof.is_inexact(x):
+                _take_number(full, own, i, numbers)
     if own.name in proof.DRAWS:
         (x,), (y,), key = full.outputs, own.outputs, own.inputs[0].fact
         is_new = own.name == "random_bits" and key.keyed and y.fact.rows
@@ -160,7 +166,22 @@ def _adopt(full: Node, own: Node, by: int) -> None:
     if own.name not in graph.CUSTOM:
         for body, own_body in zip(full.bodies, own.bodies, strict=True):
             for pair in _pairs(body.nodes, own_body.nodes):
-                _adopt(*pair, by)
+                _adopt(*pair, by, numbers)
+
+
+def _are_numbers(x: Value, own: Value, numbers: _Numbers) -> bool:
+    are_constants = x.constant is not None and own.constant is not None
+    return x.aval == own.aval and not x.shape and (are_constants or own in numbers)
+
+
+def _take_number(full: Node, own: Node, i: int, numbers: _Numbers) -> None:
+    """Makes an input what it is at full length, as `jnp.sqrt(length)` is made."""
+    if own.inputs[i].constant is not None:
+        own.inputs[i] = full.inputs[i]
+        return
+    full, own = numbers[own.inputs[i]]
+    for j in range(len(own.inputs)):
+        _take_number(full, own, j, numbers)
 
 
 def _lines_up(x: Value, own: Value, by: int, merged: bool, total: int = 1) -> bool:
@@ -184,14 +205,14 @@ def _lines_up(x: Value, own: Value, by: int, merged: bool, total: int = 1) -> bo
 
 
 def _match(full: Cut, own: Cut, by: int) -> dict[Value, Value]:
-    values = dict(zip(full.inputs, own.inputs, strict=True))
+    values, numbers = dict(zip(full.inputs, own.inputs, strict=True)), _Numbers()
     for node, other in _pairs(list(full.sides), list(own.sides)):
         if full.sides[node] is not own.sides[other] and node.name not in _OPTIONAL:
             raise _Mismatch(node)
         if len(node.outputs) == len(other.outputs):
             values.update(zip(node.outputs, other.outputs, strict=True))
         if full.sides[node] is Side.HEAD:
-            _adopt(node, other, by)
+            _adopt(node, other, by, numbers)
     return values
 
 

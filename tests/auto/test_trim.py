@@ -47,6 +47,9 @@ def filled(p, b, fill):
 LOSSES = {
     "masked mean": lambda p, b: jnp.sum(hidden(p, b) ** 2) / b["mask"].sum(),
     "mean over positions": lambda p, b: jnp.mean(hidden(p, b) ** 2),
+    "a number made of the length": lambda p, b: jnp.sum(
+        hidden(p, b) / jnp.sqrt(jnp.maximum(b["mask"].shape[1], 1))
+    ),
     "mean of means": lambda p, b: jnp.std(hidden(p, b).mean(1)),
     "by position": lambda p, b: jnp.sum(hidden(p, b).sum(0) ** 2) / 99,
     "penalty on positions": lambda p, b: (
