@@ -15,20 +15,31 @@ from jaccum._programs.by_row import graph, layouts, proof
 from jaccum._programs.by_row.graph import COPY, Node, Value
 
 _LAYERS = (*layouts.PRODUCTS[1:], "gather")
+_SINGULAR = ("log", "pow", "rsqrt", "sqrt")
 
 
 def repeat_outside(cut: Cut, is_cut: Callable[[Value], bool]) -> None:
     """Adds those steps to `cut`. `is_cut` tells the values that lose positions."""
     copies: dict[Node, list[tuple[Node, Side]]] = {}
 
+    def is_looped(x: Value) -> bool:
+        return cut.makers.get(x) in cut.looped and is_cut(x)
+
     @functools.cache
-    def outside(x: Value, side: Side, limit: int) -> Value:
-        node = cut.makers.get(x)
-        if node not in cut.looped or not is_cut(x) or not _is_cheap(node, limit):
+    def outside(x: Value, side: Side, limit: int, is_divisor: bool = False) -> Value:
+        """`x`, or its copy. Only a `where` can keep the zeros out of a divisor."""
+        if not (is_looped(x) and _is_cheap(node := cut.makers[x], limit)):
             return x
-        inputs = [outside(y, side, limit) for y in node.inputs]
-        masks = (y for y in inputs if cut.makers.get(y) not in cut.looped)
-        if not any(y.fact.rows and is_cut(y) for y in masks):
+        divisor, selects = _divisor(node), node.name == "select_n"
+        inputs = [
+            outside(y, side, limit, y is divisor or (is_divisor and not selects))
+            for y in node.inputs
+        ]
+        masks = (y for y in inputs if y.fact.rows and is_cut(y) and not is_looped(y))
+        starts = any(masks) and (selects or not is_divisor)
+        if not (starts or inputs != node.inputs):
+            return x
+        if divisor and divisor in inputs and is_looped(divisor):
             return x
         outputs = list(map(dataclasses.replace, node.outputs))
         copy = dataclasses.replace(node, inputs=inputs, outputs=outputs)
@@ -65,6 +76,14 @@ def fills(x: Value, makers: Mapping[Value, Node]) -> Iterator[Node]:
             yield node
     elif len(arrays) == 1 and node.name not in _LAYERS:
         yield from fills(arrays[0], makers)
+
+
+def _divisor(node: Node) -> Value | None:
+    """The input for which a zero would give no finite result or derivative."""
+    if node.name == "div":
+        return node.inputs[1]
+    inverts = node.name == "integer_pow" and node.eqn.params["y"] < 0
+    return node.inputs[0] if inverts or node.name in _SINGULAR else None
 
 
 def _size(x: Value) -> int:

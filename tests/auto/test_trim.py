@@ -64,6 +64,12 @@ LOSSES = {
     "filled by adding": lambda p, b: jax.nn.logsumexp(
         scores(p, b) - 1e9 * (1 - b["mask"])
     ),
+    "filled under a logarithm": lambda p, b: jax.nn.logsumexp(
+        jnp.log(filled(p, b, 1e-3) ** 2)
+    ),
+    "masked after a logarithm": lambda p, b: jnp.std(
+        jnp.log(jnp.exp(scores(p, b)) * (b["tokens"] + 1)) * b["mask"]
+    ),
     "filled before the parameters": lambda p, b: jnp.sum(
         hidden(p, b) * jnp.nanmedian(filled(P, b, jnp.nan))
     ),
