@@ -88,7 +88,9 @@ def unsplit_argument(call: Call) -> str | None:
 
 def _draws(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in graph.walk(nodes):
-        if node.name == "random_bits" or (node.members and proof.draws_by_row(node)):
+        if node.name in ("random_bits", "random_gamma") or (
+            node.members and proof.draws_by_row(node)
+        ):
             yield node
 
 

@@ -163,6 +163,8 @@ def _adopt(full: Node, own: Node, by: int, numbers: _Numbers) -> None:
         if not (is_new or _lines_up(x, y, by, merged=False)):
             raise _Mismatch(full)
         own.full = None if is_new or x.shape == y.shape else full
+    elif own.name in proof.SAMPLES and full.outputs[-1].shape != own.outputs[-1].shape:
+        raise _Mismatch(full)
     if own.name not in graph.CUSTOM:
         for body, own_body in zip(full.bodies, own.bodies, strict=True):
             for pair in _pairs(body.nodes, own_body.nodes):

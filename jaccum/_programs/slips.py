@@ -111,7 +111,7 @@ class _Slips(flow.Flow):
             labels |= self._slip(Kind.DIVIDES, eqn)
         elif jaxprs.parameters(eqn).get("name") == ADDED_SCALAR and labels & FROM_BATCH:
             labels |= self._slip(Kind.ADDS, eqn)
-        elif name in ("random_bits", "threefry2x32"):
+        elif name in ("random_bits", "random_gamma", "threefry2x32"):
             differs = labels & {*FROM_BATCH, OWN_KEY}
             for seed in (x for x in labels if isinstance(x, Seed) and not differs):
                 labels |= self._slip(Kind.DRAWS, eqn, seed.name)

@@ -1,5 +1,7 @@
 """Losses as people write them are exact, and their models stay in microbatches."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -251,6 +253,30 @@ def test_other_generators_draw_the_whole_batchs_numbers(impl):
 
     with jax.threefry_partitionable(False):
         assert_splits(loss)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_gamma_draws_are_the_whole_batchs(by_row):
+    def loss(p, b):
+        z = jnp.exp(logits(p, b)[:, 0, 0])
+        if by_row:
+            return jax.vmap(jax.random.gamma)(jax.random.split(KEY, len(z)), z).mean()
+        return jnp.mean(jax.random.gamma(KEY, z) * jax.random.gamma(KEY, 2, z.shape))
+
+    assert_splits(loss, tol=1e-4)
+
+
+@pytest.mark.parametrize("region", [contextlib.nullcontext, jaccum.rowwise])
+def test_gamma_draws_from_a_listed_key_differ_by_row(region):
+    def loss(w, x, key):
+        with region():
+            noise = jax.random.gamma(key, 2 + 0 * x)
+        return jnp.mean(w * noise), noise
+
+    grad_fn = auto(loss, 2, key_argnums=2, has_aux=True)
+    (_, noise), grad = grad_fn(jnp.ones(()), jnp.zeros(6), KEY)
+    assert len(np.unique(noise)) == 6
+    assert_close(grad, noise.mean())
 
 
 def test_jaxs_strictest_settings():

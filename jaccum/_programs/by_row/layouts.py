@@ -89,6 +89,8 @@ def _with_keys(node: Node, total: int) -> Rows | None:
     key = node.inputs[0]
     if "fry" not in str(key.aval.dtype) and not key.fact.keyed:
         return None
+    if node.name == "random_gamma" and not key.fact.rows:
+        return None  # It splits that key, once for each entry of the whole array.
     return _first(node) if len(node.inputs) == 1 else _elementwise(node, total)
 
 

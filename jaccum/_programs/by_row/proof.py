@@ -17,6 +17,8 @@ from jaccum._programs.jaxprs import Equation
 PRINTS = ("debug_callback", "debug_print")
 DRAWS = ("random_bits", "random_split")
 """These can make an axis of rows whose entries differ, as can `iota`."""
+SAMPLES = (*DRAWS, "random_gamma", "rng_bit_generator")
+"""What these make of one key depends on the shape of their last result."""
 
 _FILLS = ("broadcast_in_dim", "empty")
 
@@ -324,7 +326,7 @@ def mapped_rows(node: Node) -> Rows | None:
 def draws_by_row(region: Node) -> bool:
     """Whether it draws more random numbers for more rows."""
     ours, theirs = (
-        [x.outvars[0].aval.shape for x in equations(node) if jaxprs.name(x) in DRAWS]
+        [x.outvars[-1].aval.shape for x in equations(node) if jaxprs.name(x) in SAMPLES]
         for node in (region, region.twin or region)
     )
     return ours != theirs
