@@ -7,12 +7,15 @@ from jaccum._programs import jaxprs
 from jaccum._programs.jaxprs import Equation, Jaxpr, Program, Variable
 
 
-def _effects(program: Program) -> Iterator[object]:
+def _effects(program: Program) -> Iterator[Hashable | None]:
+    """For each one, the axis that it exchanges values over, if any."""
     for eqn in jaxprs.walk(program):
         # These two name a mapped axis, but exchange nothing over it.
-        only_names = jaxprs.name(eqn) in ("pvary", "axis_index")
-        if eqn.effects and not (only_names or jaxprs.subprograms(eqn)):
-            yield from eqn.effects
+        if jaxprs.name(eqn) in ("pvary", "axis_index") or jaxprs.subprograms(eqn):
+            continue
+        yield from (getattr(x, "name", None) for x in eqn.effects)
+        named = eqn.params.get("axis_name", ())  # `ppermute` declares no effect.
+        yield from named if isinstance(named, tuple | list) else [named]
 
 
 def has_effects(program: Program) -> bool:
@@ -22,7 +25,7 @@ def has_effects(program: Program) -> bool:
 
 def collective_axes(program: Program) -> set[Hashable]:
     """The mapped axes over which it exchanges values."""
-    return {name for x in _effects(program) if (name := getattr(x, "name", None))}
+    return {name for name in _effects(program) if name is not None}
 
 
 def uses_axes(program: Program, axes: Axes) -> bool:
