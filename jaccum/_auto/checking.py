@@ -16,9 +16,11 @@ from jax import Array
 from jaccum._auto import causes, dispatch, traces
 from jaccum._base import jit, warn
 from jaccum._core.loss import is_loss
-from jaccum._microbatch import outputs, parameters
+from jaccum._microbatch import by_length, outputs, parameters, plan
+from jaccum._microbatch.by_length import ByLength
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.settings import Settings
+from jaccum._microbatch.trim import Trim
 from jaccum._programs import jaxprs
 from jaccum._programs.jaxprs import Program
 from jaccum._rows.slices import densify
@@ -66,10 +68,25 @@ def compare(
             f"`check` has nothing to split: the batch has {call.num_rows} rows, and "
             f"microbatch_size is {settings.microbatch_size}. Pass more rows than that."
         )
+    elif settings.trim is not None and not _is_trimmed(call, settings.trim):
+        warn.warn(
+            "`check` cannot tell whether the model reads its padding, as `trim` cuts "
+            "nothing off these rows. Include twice `microbatch_size` rows that are "
+            "half padding or more."
+        )
     # An accelerator's default precision would hide an error of 0.1%.
     with warnings.catch_warnings(), jax.default_matmul_precision("highest"):
         warnings.simplefilter("ignore")
         return _compare(call, args, kwargs, tolerance)
+
+
+def _is_trimmed(call: Call, trim: Trim) -> bool:
+    """Whether enough rows are short, to fill a microbatch that is cut."""
+    planned = by_length.trimmed(call, trim, plan.consecutive(call))
+    return isinstance(planned, ByLength) and any(
+        np.sum(np.asarray(planned.lengths) <= planned.full - x.cut) >= x.rows
+        for x in planned.shorter
+    )
 
 
 def _compare(

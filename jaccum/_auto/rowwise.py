@@ -14,8 +14,9 @@ def rowwise() -> Generator[None]:
 
     You promise that the code treats each row by itself, as an attention kernel or a
     mixture of experts without a capacity does, or accept that it does not. What leaves
-    it without an axis of rows, such as a router's loss, is averaged by rows. Put it
-    around the call of a function with a custom rule, not inside that function.
+    it without an axis of rows, such as a router's loss, is averaged by rows; a `Loss`
+    keeps its weights. Put it around the call of a function with a custom rule, not
+    inside that function.
 
     It is a context manager and a decorator. Anywhere else it only names a scope.
 

@@ -149,6 +149,14 @@ def test_a_model_that_reads_its_padding(reduction):
         jaccum.check(loss, P, batch, **options)
 
 
+@pytest.mark.parametrize(("lengths", "size"), [([1, 3, 3, 4], 1), ([1, 1, 2, 2], 3)])
+def test_a_batch_that_trim_cuts_nothing_off_warns(lengths, size):
+    batch = make_batch(4, length=4) | {"mask": jnp.tri(4)[jnp.array(lengths) - 1]}
+    trim = jaccum.Trim(lambda b: b["mask"])
+    with pytest.warns(UserWarning, match="`trim` cuts nothing"):
+        jaccum.check(models.weighted, P, batch, microbatch_size=size, trim=trim)
+
+
 def test_the_tolerance_follows_the_dtypes():
     def narrow(p, b):
         return jnp.float32(token_losses(jax.tree.map(jnp.bfloat16, p), b)).mean()

@@ -20,6 +20,7 @@ from tests.auto.models import (
     make_batch,
     make_params,
     shapes,
+    token_losses,
     whole,
 )
 from tests.support import assert_close
@@ -253,6 +254,17 @@ def test_a_gradient_that_is_injected_inside_rowwise_counts_once(optimize):
         return masked(encode(p, x), b)
 
     assert_splits(loss, optimize=optimize)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_that_is_made_inside_rowwise_keeps_its_weights(reduction):
+    def loss(p, b):
+        losses = token_losses(p, b)
+        return jaccum.reduce_loss(losses, b["mask"], reduction=reduction) * 2
+
+    args = make_params(), make_batch()
+    value, grads = auto(jaccum.rowwise()(loss))(*args)
+    assert_close((value.value, grads), whole(lambda *x: loss(*x).value)(*args))
 
 
 def test_a_mean_from_outside_is_the_whole_batchs_inside_rowwise():

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.core import ShapedArray
 
+from jaccum._core import loss
 from jaccum._programs import jaxprs, primitives
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
@@ -168,7 +169,7 @@ def _bodies(eqn: Equation) -> list[Program]:
 def _is_unread(eqn: Equation) -> bool:
     """Whether it is inside `rowwise`, or is JAX's own call of cuDNN's attention."""
     if SCOPE in str(eqn.source_info.name_stack):
-        return True
+        return not jaxprs.comes_from(eqn, loss.__file__)  # A `Loss` has its own weight.
     if jaxprs.name(eqn) != "custom_vjp_call":
         return False
     names = [jaxprs.name(x) for x in jaxprs.body(eqn).equations]
