@@ -8,6 +8,7 @@ each row adds up by itself.
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,11 @@ class Kind(enum.Enum):
     UNCLEAR = "injects a gradient that may be a sum or a mean over rows"
     UNKNOWN = "has an operation that jaccum cannot read"
     UNTRACEABLE = "cannot be traced by itself"
+
+
+# Each row gets a gradient, but the number of rows goes into it, as into a mean's.
+_DIVIDED = {Kind.INJECTS_MEAN, Kind.UNCLEAR}
+_Found = list[tuple[custom.Use, dict[int, Labels] | None]]
 
 
 class Rule(NamedTuple):
@@ -69,8 +75,7 @@ def read(
     model for twice the rows, which shows whether an injected gradient has them. A
     model that is `trusted` is not searched for clips across rows.
     """
-    rules = []
-    others: list[tuple[custom.Use, dict[int, Labels] | None]] | None = None
+    rules, doubled = [], functools.cache(lambda: _traced_twice(twice, summed))
     # A rule is Python, and may do for a remainder what it does not for the others.
     for shape, variant in model.variants.items():
         found = _cotangents(variant, summed)
@@ -84,22 +89,26 @@ def read(
                     known = any(x.name == use.describe() and x.kinds for x in rules)
                     kinds |= set() if known else {Kind.UNCLEAR}
                     continue
-                others = _traced_twice(twice, summed) if others is None else others
+                twin, others = doubled()
                 other, theirs = others[i] if len(others) == len(found) else (use, None)
-                if theirs is None or operand not in theirs:
+                if twin is None or theirs is None or operand not in theirs:
                     kinds.add(Kind.UNCLEAR)
+                elif use.extent(operand) == other.extent(operand):
+                    kinds |= _shared_injection(own, theirs[operand])
                 else:
-                    has_rows = use.extent(operand) != other.extent(operand)
-                    kinds |= _injection(has_rows, own, theirs[operand])
+                    ours, its = (
+                        custom.numbers(x.traced.program, y)[operand]
+                        for x, y in ((variant, use), (twin, other))
+                    )
+                    counts = ours != its or _counts_rows(own, theirs[operand])
+                    kinds |= _DIVIDED if counts else {Kind.INJECTS_ROWS}
             if Kind.NONLINEAR in kinds and variant is model.full and not trusted:
                 kinds |= _clipping(use, variant, shape)
             rules.append(Rule(use.describe(), frozenset(kinds)))
     return [x for x in rules if x.kinds]
 
 
-def _cotangents(
-    variant: Variant, summed: Collection[int] | None
-) -> list[tuple[custom.Use, dict[int, Labels] | None]]:
+def _cotangents(variant: Variant, summed: Collection[int] | None) -> _Found:
     program = variant.traced.program
     inputs, outputs = range(len(program.inputs)), range(len(program.outputs))
     if summed is not None:
@@ -116,11 +125,11 @@ def _cotangents(
 
 def _traced_twice(
     twice: Callable[[], Variant], summed: Collection[int] | None
-) -> list[tuple[custom.Use, dict[int, Labels] | None]]:
+) -> tuple[Variant | None, _Found]:
     try:
-        return _cotangents(twice(), summed)
+        return (twin := twice()), _cotangents(twin, summed)
     except Exception:  # The model takes one number of rows alone.
-        return []
+        return None, []
 
 
 def _clipping(use: custom.Use, variant: Variant, shape: Shape) -> set[Kind]:
@@ -137,16 +146,17 @@ def _kinds(labels: Labels) -> set[Kind]:
     return {kind for label, kind in names.items() if label in labels}
 
 
-def _injection(has_rows: bool, own: Labels, twice: Labels) -> set[Kind]:
-    """Tells a mean from a sum, by what changes with twice the rows."""
-    a, b = linearity.offsets(own), linearity.offsets(twice)
-    counts_rows = {x.number for x in a} != {x.number for x in b}
-    if counts_rows:  # As a mean does, which the operand's rows would not suggest.
-        return {Kind.INJECTS_MEAN, *([Kind.UNCLEAR] if has_rows else [])}
-    if has_rows:
-        return {Kind.INJECTS_ROWS}
-    sums_rows = {x.shape for x in a} != {x.shape for x in b}
-    return {Kind.INJECTS_ROWS, Kind.UNCLEAR} if sums_rows else {Kind.INJECTS_MEAN}
+def _counts_rows(own: Labels, twice: Labels) -> bool:
+    """Whether a number in the rule changes with twice the rows, as a mean's does."""
+    a, b = ({x.number for x in linearity.offsets(y)} for y in (own, twice))
+    return a != b
+
+
+def _shared_injection(own: Labels, twice: Labels) -> set[Kind]:
+    """Tells a mean from a sum, for an operand without rows."""
+    a, b = ({x.shape for x in linearity.offsets(y)} for y in (own, twice))
+    is_sum = a != b and not _counts_rows(own, twice)
+    return {Kind.INJECTS_ROWS, Kind.UNCLEAR} if is_sum else {Kind.INJECTS_MEAN}
 
 
 def needs(

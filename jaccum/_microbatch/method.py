@@ -66,7 +66,10 @@ def choose(problem: Problem) -> Method:
         if is_mean and problem.window is None:
             finish = functools.partial(_divided, replica)
     else:
-        known, empty = _survey(problem, skips)
+        known, empty_rows = _survey(problem, skips)
+        empty = empty_rows > 0
+        if skips and seed is seeds.by_rows:
+            seed = _by_rows_that_run(replica, empty_rows)
 
     return Method(
         lambda running: known or [weights.over_batch(x, replica.axes) for x in running],
@@ -79,6 +82,15 @@ def choose(problem: Problem) -> Method:
         ),
         finish,
     )
+
+
+def _by_rows_that_run(replica: Replica, empty_rows: Array) -> seeds.Seeding:
+    """An injected gradient counts once, however many microbatches are skipped."""
+    skipped = weights.everywhere(empty_rows > 0, replica.coupled_axes)
+    left_out = mapped.psum(jnp.where(skipped, empty_rows, 0).sum(), replica.axes)
+    total = replica.plan.length * lax.axis_size(replica.axes)
+    boost = total / jnp.maximum(total - left_out, 1)
+    return lambda shares, rows: seeds.by_rows(shares, rows * boost)
 
 
 def _as_they_are(totals: Totals) -> list[Total]:
@@ -143,7 +155,8 @@ def _seeding(problem: Problem, needs: Needs) -> seeds.Seeding:
         return seeds.as_whole_batch
     if needs.row_weights:
         return seeds.by_rows
-    if others:  # They have no one weight to multiply a gradient by.
+    # A gradient of several terms, or of several replicas' losses, has no one weight.
+    if others or problem.replica.coupled_axes:
         return seeds.as_whole_batch
     if not settings.optimize:
         return seeds.own_loss
@@ -154,7 +167,7 @@ def _seeding(problem: Problem, needs: Needs) -> seeds.Seeding:
 
 def _guard(problem: Problem, needs: Needs, empty: Array | None) -> empties.Guard:
     replica, model = problem.replica, problem.replica.model
-    coupled = replica.axes if model.uses_axes(replica.axes) else ()
+    coupled = replica.coupled_axes
     if empty is not None and problem.call.settings.skip_empty:
         empty = weights.everywhere(empty, coupled)
         others = {*model.view.local_mesh.manual_axes} - {*coupled}

@@ -166,6 +166,11 @@ class Replica(NamedTuple):
     inputs: Inputs
     axes: Axes
 
+    @property
+    def coupled_axes(self) -> Axes:
+        """Its axes, if `fun` exchanges values over any of them."""
+        return self.axes if self.model.uses_axes(self.axes) else ()
+
     def share_of_rows(self, shape: Shape) -> float:
         """One microbatch's share of all replicas' rows."""
         return shape.rows / (self.plan.length * lax.axis_size(self.axes))

@@ -73,10 +73,11 @@ def rounded(dtype: jnp.dtype, shares: Cotangents, rows: float) -> Seeds:
     return Seeds([(near, rules.divide(by_weight, factor))], factor)
 
 
-def by_rows(shares: Cotangents, rows: float) -> Seeds:
+def by_rows(shares: Cotangents, rows: float | Array) -> Seeds:
     """A gradient that a rule injects counts once, as that of a mean over rows."""
 
     def scale(x: Array) -> Array:
-        return x / rows if jnp.issubdtype(x.dtype, jnp.inexact) else x
+        is_float = jnp.issubdtype(x.dtype, jnp.inexact)
+        return x / jnp.astype(rows, x.dtype) if is_float else x
 
     return Seeds(jax.tree.map(scale, shares), jnp.asarray(rows))

@@ -1,7 +1,6 @@
 """The total weights of the loss's terms, which a microbatch's share is of.
 
 They are known before any gradient is made, from a pass of their own. Where they come
-from collections.abc import Hashable
 from masks, JAX removes the model from that pass.
 """
 
@@ -86,7 +85,10 @@ def _terms_and_state(model: Model, shape: Shape) -> Traced[Result]:
 def survey(
     replica: Replica, tallies: Sequence[Tally], keeper: Keeper, skips: bool
 ) -> tuple[list[Whole], Array]:
-    """Runs `fun` without side effects, for each term's whole and for what is empty."""
+    """Runs `fun` without side effects, for each term's whole and for what is empty.
+
+    That is, for each microbatch, its number of rows if it is empty, and else 0.
+    """
     plan, flags = replica.plan, rules.Stack(replica.plan.count)
 
     def step(totals: _Survey, shape: Shape, number: Array) -> _Survey:
@@ -101,12 +103,12 @@ def survey(
             )
         terms = zip(tallies, totals.terms, result.terms, strict=True)
         running = [tally.add(total, x, number) for tally, total, x in terms]
-        return _Survey(running, flags.add(totals.empty, empty, None, number), state)
+        rows = empty.astype(jnp.int32) * shape.rows
+        return _Survey(running, flags.add(totals.empty, rows, None, number), state)
 
     running = [tally.start() for tally in tallies]
-    empty = flags.start(
-        functools.reduce(operator.and_, (x.weight == 0 for x in running))
-    )
+    like = functools.reduce(operator.and_, (x.weight == 0 for x in running))
+    empty = flags.start(like.astype(jnp.int32))
     with jax.named_scope("jaccum.weights"):
         start = _Survey(running, empty, keeper.start(replica.inputs.state))
         running, empty, _ = fold.fold(plan, step, start)

@@ -1,9 +1,10 @@
 """Finding a backward rule that clips what several rows have added up to.
 
-That is a parameter's gradient, or a norm of a whole cotangent. Only one shape is
+That is a parameter's gradient, or a norm over rows. Only one shape is
 traced, so where this is in doubt it finds nothing.
 """
 
+import itertools
 from collections.abc import Collection
 
 from jaccum._programs import custom, flow, jaxprs, linearity
@@ -12,6 +13,7 @@ from jaccum._programs.flow import NONE, Labels
 from jaccum._programs.jaxprs import Equation, Program
 
 _EACH: Labels = frozenset({"comes from each row's own cotangent"})
+_MOVED: Labels = frozenset({"may no longer have the rows along axis 0"})
 _POOLED: Labels = frozenset({"comes from all rows' cotangents"})
 _CLIPPED: Labels = frozenset({"depends on the size of something pooled"})
 _BY_SIZE = ("clamp", "ge", "gt", "le", "lt", "max", "min", "rsqrt", "sign", "tanh")
@@ -21,22 +23,20 @@ def clips_across_rows(
     use: Use, program: Program, batch: Collection[int], rows: int
 ) -> bool:
     """`batch` has the inputs of `program` that hold a microbatch of `rows` rows."""
-    scans = filter(None, map(jaxprs.as_scan, use.enclosing))
-    if any(x.options["length"] == rows for x in scans):  # It may get a row at a time.
-        return False
     backward, count = custom.backward(use)
     if any(map(_is_approximate, jaxprs.walk(backward))):
         return False
-    reach = _Reach()
-    reach.run(
-        program, [_EACH if i in batch else NONE for i in range(len(program.inputs))]
-    )
-    has_rows = id(use.eqn) in reach.equations
+    reach = flow.Recording()
+    given = [_EACH if i in batch else NONE for i in range(len(program.inputs))]
+    reach.run(program, given)
+    if any(_may_map_rows(x, reach.operands[id(x)], rows) for x in use.enclosing):
+        return False
+    has_rows = any(reach.operands[id(use.eqn)])
     given = [NONE] * (len(backward.inputs) - count) + [
         _EACH if has_rows and x.aval.shape else _POOLED
         for x in backward.inputs[-count:]
     ]
-    return flow.union(_Sizes().run(backward, given)) >= _CLIPPED
+    return flow.union(_Sizes(rows).run(backward, given)) >= _CLIPPED
 
 
 def _is_approximate(eqn: Equation) -> bool:
@@ -48,25 +48,42 @@ def _is_approximate(eqn: Equation) -> bool:
     return name in ("round", "while") or jaxprs.as_scan(eqn) is not None
 
 
-class _Reach(flow.Flow):
-    """Collects the equations that get a labelled operand."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.equations: set[int] = set()
-
-    def step(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
-        if any(operands):
-            self.equations.add(id(eqn))
-        return super().step(eqn, operands)
+def _may_map_rows(eqn: Equation, operands: list[Labels], rows: int) -> bool:
+    """Whether it may loop over the rows. A loop over layers carries them instead."""
+    scan = jaxprs.as_scan(eqn)
+    if scan is None or scan.options["length"] != rows:
+        return False
+    moving = eqn.invars[scan.num_consts :], operands[scan.num_consts :]
+    carried = itertools.islice(zip(*moving, strict=True), scan.num_carry)
+    carries_rows = any(own and x.aval.shape[:1] == (rows,) for x, own in carried)
+    return any(moving[1][scan.num_carry :]) or not carries_rows
 
 
 class _Sizes(flow.Flow):
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def _sums_rows(self, eqn: Equation, operands: list[Labels]) -> bool:
+        name, summed = jaxprs.name(eqn), []
+        if name == "dot_general":
+            summed = eqn.params["dimension_numbers"][0]
+        elif name in ("reduce_max", "reduce_min", "reduce_sum"):
+            summed = [eqn.params["axes"]]
+        return any(
+            own == _EACH and 0 in axes and x.aval.shape[0] == self._rows
+            for x, own, axes in zip(eqn.invars, operands, summed, strict=False)
+        )
+
     def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
         labels, name = flow.union(operands), jaxprs.name(eqn)
         sized = operands[1] if name == "div" else labels if name in _BY_SIZE else NONE
         if sized >= _POOLED:
             labels |= _CLIPPED
+        if labels and name in ("dot_general", "transpose"):
+            labels |= _MOVED
+        if self._sums_rows(eqn, operands):
+            labels |= _POOLED
         return [
             labels | _POOLED if labels and not getattr(x.aval, "shape", ()) else labels
             for x in eqn.outvars

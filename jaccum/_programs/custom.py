@@ -83,9 +83,33 @@ def uses(
     return [use for key, use in tangents.uses.items() if key in reached]
 
 
+class _Numbers(flow.Recording):
+    def constant(self, value: object) -> Labels:
+        array = linearity.literal(value)
+        if (
+            array is None
+            or array.shape
+            or not jnp.issubdtype(array.dtype, jnp.floating)
+        ):
+            return NONE
+        return frozenset({array.tobytes()})
+
+
+def numbers(program: Program, use: Use) -> list[Labels]:
+    """For each operand, the literal floats in it, such as a mean's count of rows."""
+    found = _Numbers()
+    found.run(program, [NONE] * len(program.inputs))
+    return found.operands.get(id(use.eqn), [NONE] * len(use.eqn.invars))
+
+
 def cotangents(use: Use) -> dict[int, Labels]:
     """How the cotangent of each differentiated operand depends on those given."""
-    labels = linearity.of_outputs(*backward(use), record=True)
+    program, count = backward(use)
+    labels = linearity.of_outputs(program, count, record=True)
+    # A solver's loop, such as `odeint`'s, mixes cotangents and other values.
+    loops = any(jaxprs.name(eqn) == "while" for eqn in jaxprs.walk(program))
+    if loops and linearity.offsets(flow.union(labels)):
+        labels = [linearity.LINEAR | {linearity.UNKNOWN}] * len(labels)
     return dict(zip(sorted(use.differentiated), labels, strict=True))
 
 

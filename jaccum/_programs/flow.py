@@ -98,4 +98,17 @@ class Flow:
             carry = grown
 
 
+class Recording(Flow):
+    """Keeps the labels of each equation's operands, by its `id`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operands: dict[int, list[Labels]] = {}
+
+    def step(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
+        old = self.operands.get(id(eqn), operands)
+        self.operands[id(eqn)] = [a | b for a, b in zip(old, operands, strict=True)]
+        return super().step(eqn, operands)
+
+
 _WHILE = ("cond", "body")

@@ -13,6 +13,11 @@ _VARIES, _TRAINED, _HALF, _SCALAR = "varies", "trained", "half", "scalar"
 
 
 class _Invariants(flow.Flow):
+    def step(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
+        if jaxprs.has_rule(eqn):  # What it may inject has to be weighed in the loop.
+            return [frozenset({_VARIES})] * len(eqn.outvars)
+        return super().step(eqn, operands)
+
     def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
         labels = flow.union(operands) | ({_VARIES} if eqn.effects else set())
         if _VARIES in labels or _TRAINED not in labels:

@@ -94,17 +94,22 @@ def of_outputs(
     return _Linearity(record).run(program, given)
 
 
+def literal(value: object) -> np.ndarray | None:
+    """A program's constant, if it is numbers on the host."""
+    # JAX wraps some literals, and a constant may be any object of a framework's.
+    is_number = checks.is_numeric(value) or hasattr(type(value), "val")
+    on_host = is_number and not isinstance(value, jax.Array | Tracer)
+    return np.asarray(value) if on_host else None
+
+
 class _Linearity(flow.Flow):
     def __init__(self, record: bool) -> None:
         super().__init__()
         self._record = record
 
     def constant(self, value: object) -> Labels:
-        # JAX wraps some literals, and a constant may be any object of a framework's.
-        is_number = checks.is_numeric(value) or hasattr(type(value), "val")
-        if not is_number or isinstance(value, jax.Array | Tracer):
+        if (array := literal(value)) is None:
             return _OFFSET
-        array = np.asarray(value)
         if array.dtype == jax.dtypes.float0 or not array.any():
             return NONE
         number = array.flat[0].item() if self._record else None

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax import P, lax
-from jax.experimental import pallas
+from jax.experimental import ode, pallas
 
 import jaccum
 from tests import support
@@ -115,6 +115,10 @@ LOSSES = {
     "squashes": through(lambda g: jnp.tanh(20 * g)),
     "quantizes": through(lambda g: (g * 40).astype("int8").astype(g.dtype) / 40),
     "clips after a kernel": through(lambda g: by_norm(doubled_by_a_kernel(g))),
+    "injects a decay in a float16 penalty": lambda w, x: (
+        jnp.mean(x @ w[1])
+        + jnp.float32(jnp.sum(jnp.float16(with_rule(lambda g: g + 8)(w[0])) * 0))
+    ),
     "calls back": through(by_callback),
 }
 
@@ -215,6 +219,28 @@ def test_a_rule_that_closes_over_the_models_values(rule):
     assert_close(found, jax.grad(loss)(W, X), 1e-4)
 
 
+def test_a_mean_that_is_injected_through_its_rows_counts_once():
+    def loss(w, x):
+        return jnp.mean(attacher()(x @ w[0], jnp.sin(x @ w[1]).sum(1) / len(x)) ** 2)
+
+    with pytest.warns(UserWarning, match="a sum or a mean"):
+        found = jaccum.value_and_grad(loss, microbatch_size=3)(W, X)[1]
+    assert_close(found, jax.grad(loss)(W, X), 1e-4)
+
+
+@pytest.mark.parametrize("axis_name", [None, "data"])
+def test_an_injected_gradient_counts_once_though_microbatches_are_skipped(axis_name):
+    def loss(w, batch):
+        decayed = with_rule(lambda g: g + 0.1)(w)
+        return jaccum.reduce_loss((batch[0] @ decayed) ** 2, batch[1])
+
+    expected = jax.grad(lambda w: loss(w, (X, MASK)).value)(W[0])
+    options = {"microbatch_size": 2, "skip_empty": True, "axis_name": axis_name}
+    with jax.set_mesh(support.make_mesh(data=2)):
+        args = jax.device_get((W[0], (X, MASK)))
+        assert_close(jaccum.value_and_grad(loss, **options)(*args)[1], expected, 1e-4)
+
+
 def two_terms(w, x):
     return masked(w, (x, x[:, 0] > 0)) + jaccum.reduce_loss(x @ w[1])
 
@@ -262,12 +288,26 @@ def by_global_norm(g):
     return g * jnp.minimum(1, 0.1 / (jnp.linalg.norm(g, keepdims=True) + 1e-12))
 
 
+def clipping_layer():
+    layer = jax.custom_vjp(jnp.matmul)
+    layer.defvjp(
+        lambda x, w: (x @ w, (x, w)),
+        lambda saved, g: (g @ saved[1].T, by_value(saved[0].T @ g)),
+    )
+    return layer
+
+
 ACROSS_ROWS = {
     "weights, by value": on_weights(by_value),
     "weights, by sign": on_weights(jnp.sign),
     "weights, in layers": lambda w, x: jnp.mean(
         lax.scan(lambda h, w: (h @ with_rule(by_value)(w), None), x, w)[0] ** 2
     ),
+    "weights, in a layer's rule": lambda w, x: jnp.mean(clipping_layer()(x, w[0]) ** 2),
+    "weights, in as many layers as rows": lambda w, x: ACROSS_ROWS[
+        "weights, in layers"
+    ](jnp.concatenate([w, w]) * 1.5, x),
+    "a norm for each column": through(lambda g: g / jnp.linalg.norm(g, axis=0)),
     "a global norm": through(by_global_norm),
     "a maximum": jax.checkpoint(through(lambda g: g / abs(g).max())),
     "the loss": lambda w, x: with_rule(by_value)(jnp.mean((x @ w[0]) ** 2)),
@@ -309,12 +349,18 @@ def solved(g):
     )
 
 
+def integrated(w, row):
+    return ode.odeint(lambda y, _, w: jnp.tanh(y @ w), row, jnp.array([0, 1.0]), w)[1]
+
+
 WITHIN_ROWS = {
     "vmap": lambda w, x: jax.vmap(clipped_for_each_row, (None, 0))(w, x).mean(),
     "map": lambda w, x: lax.map(lambda row: clipped_for_each_row(w, row), x).mean(),
     "summed after the clip": scaled_and_clipped,
     "NaNs alone": on_weights(jnp.nan_to_num),
     "a solver": through(solved),
+    "transposed": through(lambda g: (g.T / (1 + abs(g.T).max(0))).T),
+    "odeint": lambda w, x: jnp.mean(jax.vmap(integrated, (None, 0))(w[0], x) ** 2),
 }
 
 

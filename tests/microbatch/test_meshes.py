@@ -233,3 +233,34 @@ def test_replicas_skip_together_beside_a_model_axis(explicit):
         args = jax.device_put((W, (x, mask)), (P(None, "model"), P("data")))
         (_, calls, rows), grad = grad_fn(*args, 0)
     assert_close((grad, calls, rows), (expected, 3, np.where(ran, x[:, 0], 0)), 1e-3)
+
+
+EXCHANGES = {
+    "ppermute": lambda y: jax.lax.ppermute(y, "data", [(0, 1), (1, 0)]),
+    "psum": lambda y: jax.lax.psum(y, "data") - y,
+}
+
+
+@pytest.mark.parametrize(
+    ("exchange", "dtype", "options"),
+    [
+        ("ppermute", "float32", {}),
+        ("ppermute", "float32", {"skip_empty": True}),
+        ("psum", "bfloat16", {}),
+        ("psum", "float32", {"optimize": False}),
+    ],
+)
+def test_a_microbatch_that_is_empty_on_one_replica_serves_the_other(
+    exchange, dtype, options
+):
+    def fun(w, batch):
+        x, mask = batch
+        own = jaccum.reduce_loss(x * EXCHANGES[exchange](w * x**2), mask)
+        return jaccum.Loss(own.value.astype(dtype), own.weight)
+
+    batch = np.float32([[1, 2, 3, 4], [0, 1, 1, 0]])
+    grad_fn = jaccum.value_and_grad(fun, microbatch_size=1, axis_name="data", **options)
+    with jax.set_mesh(support.make_mesh(data=2)):
+        value, grad = grad_fn(np.ones((), "float32"), tuple(batch))
+    # Rows 1 and 2 count, and get the squares of rows 3 and 0.
+    assert float(value.value) == float(grad) == (2 * 16 + 3 * 1) / 2
