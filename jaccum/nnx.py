@@ -43,9 +43,9 @@ def value_and_grad(
     `fun` only reads, such as a frozen base model, are not copied and have no sum.
 
     With `carry_state=False`, every microbatch gets the variables that came in, so
-    running averages move once for each call. The totals and counts of `nnx.metrics`
-    still add up. A parameter that a layer overwrites whatever the batch is, as
-    `nnx.WeightNorm` does, is written back once.
+    running averages move once for each call. Averages and accuracies from
+    `nnx.metrics` still add up, and other metrics warn. A parameter that a layer
+    overwrites whatever the batch is, as `nnx.WeightNorm` does, is written back once.
 
     Args:
         fun: Takes the model first, and returns the loss or `(loss, aux)`. It may change

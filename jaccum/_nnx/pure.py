@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import PathParts
-from jax import Array
+from jax import Array, lax
 from jax.core import Tracer
 
 from jaccum._base import checks, jit
@@ -23,13 +23,13 @@ from jaccum._microbatch import call, keys, outputs
 from jaccum._microbatch.settings import Argument, Settings
 from jaccum._nnx import rules as _rules
 from jaccum._nnx.objects import Arguments, Slot, Variables, by_kind, flat
-from jaccum._programs import jaxprs
+from jaccum._programs import flow, jaxprs
 
 _T = TypeVar("_T")
 
 
 class _MoreState(Exception):
-    """`fun` has changed a variable that the loop did not carry."""
+    """`fun` has changed a variable in a way that the loop was not set up for."""
 
 
 class Pure:
@@ -41,6 +41,8 @@ class Pure:
         overwritten: The parameters that `fun` replaces whatever the batch is, as
             `nnx.WeightNorm` does. Every microbatch gets the old value, and the state
             brings the new one out.
+        reset: The metrics' sums that `fun` starts anew. They come in as zeros, since
+            what adds up over replicas is each one's change.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Pure:
         self.variables = self.params | flat(arguments.state)
         _rules.check(rules, self.variables, arguments)
         self.changed, self.overwritten = set[PathParts](), set[PathParts]()
+        self.reset, self._zeroed = set[PathParts](), set[PathParts]()
 
         self.given: dict[Argument, object] = {
             **dict(enumerate(arguments.args)),
@@ -68,6 +71,14 @@ class Pure:
         size = settings.microbatch_size or self.call.num_rows
         # An unsplit batch draws the very numbers that `nnx.value_and_grad` would.
         is_split = bool(settings.axes) or size < self.call.num_rows
+        replicas = self.call.replicas
+        self._combines = lax.axis_size(replicas.bound) > 1 or (
+            not settings.is_auto
+            and (
+                replicas.count(replicas.mapped) > 1
+                or (size < self.call.num_rows and not settings.carry_state)
+            )
+        )
         self.streams = {
             path: (*path[:-1], "count")
             for path, x in self.variables.items()
@@ -114,6 +125,8 @@ class Pure:
 
     def _prepare(self) -> tuple[Settings, list[object], dict[str, object]]:
         carried = {k: x for k, x in self.variables.items() if self._is_carried(k)}
+        carried |= {k: jax.tree.map(jnp.zeros_like, carried[k]) for k in self.reset}
+        self._zeroed = {*self.reset}
         drawn = {
             key: _draw(self.variables[key], self.variables[count])
             for key, count in self.streams.items()
@@ -161,12 +174,16 @@ class Pure:
         given |= {} if self.state_at is None else {self.state_at: state}
         old = _drawn | _read | carried | flat(nnx.State({0: params}))
 
-        returned, new, changed = _watch(functools.partial(self._call, given), old)
+        returned, new, changed, replaced = _watch(
+            functools.partial(self._call, given), old
+        )
         if params_changed := changed.intersection(self.params) - self.changed:
             self._sort_changed_params(params_changed, given, old)
         self.changed |= changed
         if any(self._is_carried(path) for path in changed - set(carried)):
             raise _MoreState
+        if self._combines:
+            self._sort_metrics(changed, replaced)
         loss, state, aux = outputs.unpack(self.call, returned)
         value = loss, ({path: new[path] for path in carried}, state)
         return (*value, aux) if self.settings.has_aux else value
@@ -182,6 +199,24 @@ class Pure:
         )
         returned = self.settings.fun(*args, **kwargs)
         return returned, self._same_variables(flat(nnx.state(objects)))
+
+    def _sort_metrics(
+        self, changed: set[PathParts], replaced: Callable[[PathParts], bool]
+    ) -> None:
+        """Finds the sums that are `reset`, and warns of metrics that have no rule."""
+        kind = nnx.metrics.MetricState
+        metrics = {x for x in changed if isinstance(self.variables[x], kind)}
+        sums = {x for x in metrics - self.reset if self._rule(x) == "sum"}
+        self.reset.update(filter(replaced, sums))
+        if self.reset != self._zeroed:
+            raise _MoreState
+        if unknown := [x for x in metrics if self._rule(x) is None]:
+            warn(
+                f"{self.arguments.name(min(unknown))} is a part of a metric that "
+                "jaccum cannot add up over replicas, or over microbatches with "
+                "`carry_state=False`. Return its values in `aux`, and update the "
+                'metric from those; or pass reduction="auto".'
+            )
 
     def _sort_changed_params(
         self, paths: set[PathParts], given: dict[Argument, object], old: Variables
@@ -243,9 +278,10 @@ def _draw(key: Tree, count: nnx.Variable | Array) -> Tree:
 
 def _watch(
     run: Callable[[Variables], tuple[_T, Variables]], old: Variables
-) -> tuple[_T, Variables, set[PathParts]]:
+) -> tuple[_T, Variables, set[PathParts], Callable[[PathParts], bool]]:
     """Calls `result, new = run(old)`, and also says which variables it has changed.
 
+    The last result tells whether a variable's new value owes nothing to its old one.
     Flax's transforms write every array back, changed or not, so only the program tells.
     """
 
@@ -260,4 +296,10 @@ def _watch(
     changed = {path for i, path in enumerate(paths) if jaxprs.source(program, i) != i}
     leaves = jaxprs.replay(program, jax.tree.leaves(old))
     new, result = jit.reveal(structure.unflatten(leaves))
-    return result, new, changed
+
+    def replaced(path: PathParts) -> bool:
+        given = [frozenset({path}) if x == path else flow.NONE for x in paths]
+        labels = zip(paths, flow.Flow().run(program, given), strict=False)
+        return not any(own for x, own in labels if x == path)
+
+    return result, new, changed, replaced

@@ -231,6 +231,41 @@ def test_its_temporaries_are_the_functional_steps(wrt, windowed):
     assert hlo.temporaries(ours) < 1.1 * hlo.temporaries(theirs)
 
 
+COMBINED = [{"axis_name": "data"}, {"carry_state": False}]
+
+
+@pytest.mark.parametrize("options", COMBINED)
+def test_a_metric_that_the_loss_resets_is_of_the_last_batch(options):
+    def fun(model, batch, metric):
+        metric.reset()
+        metric.update(values=batch["x"])
+        return loss(model, batch)
+
+    model, metric = Net(), nnx.metrics.Average()
+    step = jaccum.nnx.train_step(fun, microbatch_size=4, **options)
+    with jax.set_mesh(support.make_mesh(data=2) if "axis_name" in options else None):
+        optimizer = optimizer_for(model, False)
+        for batch in BATCHES[:3]:
+            step(model, optimizer, batch, metric)
+            assert metric.count[...] == batch["x"].size
+            assert_close(metric.compute(), batch["x"].mean())
+
+
+@pytest.mark.parametrize("options", COMBINED)
+def test_a_metric_that_cannot_be_added_up_warns(options):
+    def fun(model, batch, metric):
+        metric.update(values=batch["x"])
+        return loss(model, batch)
+
+    grad_fn = jaccum.nnx.value_and_grad(fun, microbatch_size=4, **options)
+    with (
+        jax.set_mesh(support.make_mesh(data=2)),
+        pytest.warns(UserWarning, match="count.*`aux`") as caught,
+    ):
+        grad_fn(Net(), BATCHES[0], nnx.metrics.Welford())
+    assert [x.filename for x in caught] == [__file__]
+
+
 @pytest.mark.parametrize("replicas", [None, 2])
 def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     replicas,
