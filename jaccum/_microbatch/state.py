@@ -1,7 +1,7 @@
 """The state that `fun` returns anew, through the loop and then over the replicas."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,6 +13,9 @@ from jaccum._base.types import Axes, Shaped, Total
 from jaccum._core import rules
 from jaccum._microbatch.call import Call
 from jaccum._microbatch.model import Model
+from jaccum._programs import flow, jaxprs
+from jaccum._programs.flow import Labels
+from jaccum._programs.jaxprs import Equation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +89,30 @@ class _Combined:
         return new.astype(old.dtype)
 
 
-def _is_key(x: Shaped, rule: str | None) -> bool:
-    is_raw = x.dtype == jnp.uint32 and x.shape[-1:] in ((2,), (4,)) and rule is None
-    return is_raw or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+class _Wrapped(flow.Flow):
+    """Collects the labels of the integers that are taken for a key's data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: set[Hashable] = set()
+
+    def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
+        if jaxprs.name(eqn) == "random_wrap":
+            self.found |= operands[0]
+        if jaxprs.name(eqn).startswith("random_"):
+            return [flow.NONE] * len(eqn.outvars)
+        return super().operation(eqn, operands)
+
+
+def _keys(model: Model) -> set[Hashable]:
+    """The positions of the state's keys. Only its use tells a raw key from a count."""
+    types, program = model.full.types.state, model.full.traced.program
+    raw = {i for i, x in enumerate(types) if x.dtype == jnp.uint32}
+    wrapped, first = _Wrapped(), len(types) - len(program.inputs)
+    if raw:
+        wrapped.run(program, [frozenset({i} & raw) for i in range(first, len(types))])
+    typed = (jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in types)
+    return wrapped.found | {i for i, x in enumerate(typed) if x}
 
 
 class Keeper(NamedTuple):
@@ -136,8 +160,7 @@ def rules_of(call: Call, types: Sequence[Shaped]) -> list[str | None]:
 
 
 def keeper(call: Call, model: Model) -> Keeper:
-    types, kept = model.full.types.state, []
-    for rule, x in zip(rules_of(call, types), types, strict=True):
-        is_carried = call.settings.carry_state or _is_key(x, rule)
-        kept.append(_Carried(rule) if is_carried else _Combined(rule))
+    found = rules_of(call, model.full.types.state)
+    carried = range(len(found)) if call.settings.carry_state else _keys(model)
+    kept = [(_Carried if i in carried else _Combined)(x) for i, x in enumerate(found)]
     return Keeper(model, kept)

@@ -101,3 +101,25 @@ def test_a_skipped_microbatch_does_not_move_a_state_that_weights_read():
     )
     found = grad_fn(jnp.ones(()), (X[:3], np.float32([1, 0, 1])), 1.0)[1]
     assert_close(found, np.average(X[:3], weights=[1, 0, 2]))
+
+
+def test_a_raw_key_is_told_from_a_count_by_its_use():
+    def fun(w, x, state):
+        key, sub = jax.random.split(state["key"])
+        noise = jax.random.uniform(jax.random.fold_in(sub, state["count"][0]))
+        new = {"key": key, "count": state["count"] + 1}
+        return jnp.mean(w * x), new, (noise, state["count"][0])
+
+    grad_fn = jaccum.value_and_grad(
+        fun,
+        microbatch_size=4,
+        state_argnum=2,
+        carry_state=False,
+        state_reduction={"key": "sum", "count": None},
+        has_aux=True,
+        aux_reduction="stack",
+    )
+    state = {"key": jax.random.PRNGKey(0), "count": np.zeros(2, "uint32")}
+    (_, new, (noise, counts)), _ = grad_fn(jnp.ones(()), X, state)
+    assert len(np.unique(noise)) == 3
+    assert (counts.tolist(), new["count"].tolist()) == ([0, 0, 0], [1, 1])
