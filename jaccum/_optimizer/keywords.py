@@ -12,6 +12,7 @@ from optax import contrib
 
 from jaccum._base import checks
 from jaccum._base.types import PyTree, Tree
+from jaccum._rows.slices import IndexedSlices
 
 _SEARCHES = (
     optax.ScaleByZoomLinesearchState,
@@ -23,6 +24,13 @@ DROP_KEYWORDS = (
     contrib.SplitRealAndImaginaryState,
 )
 """The states of the wrappers that pass no keyword on."""
+
+# No state shows whether a wrapper hides `value` from SAM, or a condition takes it.
+_MAY_REJECT_VALUE = (
+    contrib.SAMState,
+    optax.ConditionallyMaskState,
+    optax.ConditionallyTransformState,
+)
 
 _LIMITS: dict[tuple[type, ...], str] = {
     (contrib.SAMState,): "`sam` rejects every keyword but `grad_fn`",
@@ -67,11 +75,16 @@ def update(
         try:
             return attempt(offered)
         except TypeError:
-            # SAM rejects `value`, unless a wrapper hides it, which no state shows.
-            if "value" not in offered or not checks.find(state, contrib.SAMState):
+            if "value" not in offered or not checks.find(state, _MAY_REJECT_VALUE):
                 raise
             return attempt({k: x for k, x in offered.items() if k != "value"})
     except (TypeError, ValueError) as error:
+        if checks.find(grads, IndexedSlices):
+            error.add_note(
+                "Some gradients are sparse, which few optimizers can take. Wrap this "
+                "one in `jaccum.lazy`, or leave `sparse` out."
+            )
+            raise
         limits = [text for types, text in _LIMITS.items() if checks.find(state, types)]
         if not limits:
             raise

@@ -336,6 +336,22 @@ def test_a_window_runs_a_line_search_on_the_callers_function():
     assert_close(w, 1 + update)
 
 
+def test_a_condition_gets_its_own_keywords_and_no_value():
+    tx = optax.conditionally_mask(
+        optax.sgd(1.0), lambda _, loss: loss < 9, forward_extra_args=True
+    )
+    step = jaccum.train_step(mean_loss, tx)
+    args = ONE, step.init(ONE), jnp.ones(2)
+    assert [step(*args, tx_kwargs={"loss": x})[0] for x in (1.0, 10.0)] == [0, 1]
+
+
+def test_sparse_gradients_are_blamed_if_the_optimizer_cannot_take_them():
+    step = jaccum.train_step(lambda w, ids: w[ids].mean(), optax.lbfgs(), sparse=True)
+    table = jnp.ones((4, 2))
+    with pytest.raises((TypeError, ValueError), match="leave `sparse` out"):
+        step(table, step.init(table), jnp.arange(2))
+
+
 def test_bad_tx_kwargs_are_named():
     with pytest.raises(TypeError, match=r"`tx_kwargs`.*dict"):
         run(SGD, tx_kwargs=1.0)
