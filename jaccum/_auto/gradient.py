@@ -87,14 +87,13 @@ class _Problem:
         try:
             self._cut = cut = Cut(call, types, trained)
             tables = {cut.inputs[x.position]: x.name for x in self._params if x.sparse}
-            passes = Passes(call, cut, self._inputs, trained)
             tail = Tail(cut, self._objective, tables)
         except StaleRuleError:
             advice.warn_of_stale_rule()
             return self._unsplit()
         advice.warn_of_cut(cut)
         self._check_weights()
-        return self._split(cut, tail, passes)
+        return self._split(cut, tail, Passes(call, cut, self._inputs, trained))
 
     def _check_weights(self) -> None:
         call, cut = self._call, self._cut

@@ -102,7 +102,8 @@ class Head:
         results = [shorter.values[x] for x in others]
         cut_short = self._run(shorter.cut, results, inputs, extras.ids, own)
         pairs = zip(others, cut_short, strict=True)
-        found += [fit(y, self._exported(x, count, y)) for x, y in pairs]
+        extended = self.trimming.extended
+        found += [fit(y, self._exported(x, count, y), x in extended) for x, y in pairs]
         by_value = dict(zip([*shared, *others], found, strict=True))
         return [by_value[x] for x in self.results]
 

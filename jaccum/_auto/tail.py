@@ -103,13 +103,11 @@ class Tail:
         weight, by_name, dense = self._early.unflatten(
             jnp.asarray(replay.read(self._env, x)) for x in outputs
         )
-        makers = graph.makers(self._started)
+        makers = {x: node for node in self._started for x in node.outputs}
         found = zip(
             self._varied, dense, outputs[len(outputs) - len(dense) :], strict=True
         )
-        seeds = {
-            x: seed for x, seed, own in found if not graph.unspread(own, makers).is_zero
-        }
+        seeds = {x: seed for x, seed, own in found if not _is_zero(own, makers)}
         return weight, seeds, {self._tables[k]: x for k, x in by_name.items()}
 
     def finish(self, env: Values) -> PyTree:
@@ -131,3 +129,10 @@ def _with_casts(cut: Cut, tables: Mapping[Value, str]) -> list[Node]:
             copies.update(node.outputs)
     tail = cut.nodes(Side.TAIL)
     return graph.needed(casts, (x for node in tail for x in node.inputs))[0] + tail
+
+
+def _is_zero(x: Value, makers: Mapping[Value, Node]) -> bool:
+    while x in makers and primitives.spreads(makers[x].eqn):
+        x = makers[x].inputs[0]
+    is_literal = x.constant is not None and not isinstance(x.constant, Array)
+    return is_literal and not x.shape and not x.constant

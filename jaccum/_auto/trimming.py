@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaccum._auto import masking
 from jaccum._auto.cut import Cut, Side
 from jaccum._base import warn
 from jaccum._microbatch import by_length, plan
@@ -17,14 +17,30 @@ from jaccum._microbatch.by_length import ByLength
 from jaccum._microbatch.call import Call, Inputs
 from jaccum._microbatch.trim import Trim
 from jaccum._programs import jaxprs
-from jaccum._programs.by_row import graph, proof
+from jaccum._programs.by_row import graph, proof, samples
 from jaccum._programs.by_row.graph import Node, Value
 
 # JAX leaves these out where they would change nothing, as `table[:length]` may.
 _OPTIONAL = ("broadcast_in_dim", "dynamic_slice", "pad", "reshape", "slice", "squeeze")
+_SCALES = ("div", "mul")
+_Numbers = dict[Value, list["_Operand"]]
+"""For a scalar that is made of constants alone, the operands that it is made of."""
 
-_Numbers = dict[Value, tuple[Node, Node]]
-"""For a scalar that is made of constants alone, its node at full length and its own."""
+
+class _Operand(NamedTuple):
+    """An input of a node for shorter rows, and of its counterpart for full ones."""
+
+    full: Node
+    own: Node
+    position: int
+
+    def lengthen(self, numbers: _Numbers) -> None:
+        """Makes it the number that it is at full length, as `jnp.sqrt(length)` is."""
+        x = self.own.inputs[self.position]
+        if x.constant is not None:
+            self.own.inputs[self.position] = self.full.inputs[self.position]
+        for operand in numbers.get(x, ()):
+            operand.lengthen(numbers)
 
 
 class _Mismatch(Exception):
@@ -48,6 +64,7 @@ class Trimming(NamedTuple):
         axes: Those that lose positions, for each of the call's arrays.
         full: The types of those arrays.
         shorter: For each number of positions that may be cut off.
+        extended: The head's results that are read again, at all their positions.
     """
 
     trim: Trim
@@ -55,6 +72,7 @@ class Trimming(NamedTuple):
     full: Inputs
     cuts: Sequence[by_length.Cut]
     shorter: dict[int, Shorter]
+    extended: Collection[Value]
 
     def of(self, inputs: Inputs) -> Shorter | None:
         """The program for a microbatch, unless that has its full length."""
@@ -62,33 +80,38 @@ class Trimming(NamedTuple):
         full, own = (getattr(x, field)[i].shape[axis] for x in (self.full, inputs))
         return self.shorter.get(full - own)
 
-    def fit(self, x: Array, shape: Sequence[int]) -> Array:
-        """Cuts positions off `x`, or puts zeros in their place."""
-        left, extra = (
-            self.trim.side == "left",
-            [b - a for a, b in zip(x.shape, shape, strict=True)],
-        )
+    def fit(self, x: Array, shape: Sequence[int], extend: bool = False) -> Array:
+        """Cuts positions off `x`, or fills them: with zeros, or with its last one."""
+        left = self.trim.side == "left"
+        extra = [b - a for a, b in zip(x.shape, shape, strict=True)]
         if not any(extra):
             return x
-        padding = [(n, 0, 0) if left else (0, n, 0) for n in extra]
-        return lax.pad(x, jnp.zeros((), x.dtype), padding)
+        if not extend:
+            padding = [(n, 0, 0) if left else (0, n, 0) for n in extra]
+            return lax.pad(x, jnp.zeros((), x.dtype), padding)
+        for axis, n in enumerate(extra):
+            if n:
+                edge = lax.index_in_dim(x, 0 if left else -1, axis)
+                fill = jnp.broadcast_to(
+                    edge, (*x.shape[:axis], n, *x.shape[axis + 1 :])
+                )
+                x = lax.concatenate([fill, x] if left else [x, fill], axis)
+        return x
 
 
 def prepare(
     call: Call, cut: Cut, types: Inputs, trained: Collection[int] | None
 ) -> Trimming | None:
-    """Traces `fun` for each length, and may add to `cut`. `None` trims nothing."""
+    """Traces `fun` for each length. `None` if nothing is trimmed."""
     if (trim := call.settings.trim) is None:
         return None
     planned = by_length.trimmed(call, trim, plan.consecutive(call))
     if not isinstance(planned, ByLength):
         return None
-    cuts = {}
+    shorter = {}
     for shape in planned.shorter:
         try:
-            cuts[shape.cut] = Cut(
-                call, _shortened(types, planned.cuts, shape.cut), trained
-            )
+            own = Cut(call, _shortened(types, planned.cuts, shape.cut), trained)
         except (TypeError, ValueError, IndexError, AssertionError) as error:
             raise ValueError(
                 "`fun` cannot be traced once `trim` has cut "
@@ -96,25 +119,46 @@ def prepare(
                 "that hold positions, and give the other leaves None.\n"
                 f"The error was: {error}"
             ) from error
-    try:
-        shorter = {by: Shorter(x, _match(cut, x, by)) for by, x in cuts.items()}
-        _mask_outside(cut, next(iter(shorter.values())).values)
-        for by, own in shorter.items():
-            _check_boundary(cut, own, by)
-    except _Mismatch as mismatch:
-        warn.warn(
-            f"At {jaxprs.location(*mismatch.path)}, `fun` does something for "
-            'shorter rows that "auto" cannot match with full ones, so `trim` cuts '
-            "nothing. Do not branch on the length. Keep the positions on an axis of "
-            "their own until rows meet, and fill their padding just before that."
-        )
-        return None
+        try:
+            shorter[shape.cut] = Shorter(own, _match(cut, own, shape.cut))
+        except _Mismatch as mismatch:
+            warn.warn(
+                f"At {jaxprs.location(*mismatch.path)}, `fun` does something for "
+                'shorter rows that "auto" cannot match with full ones, so `trim` cuts '
+                "nothing. Do not branch on the length, or use it inside `rowwise` or a "
+                "custom rule. Keep the positions on an axis of their own until rows "
+                "meet."
+            )
+            return None
     axes = jax.tree.map(lambda _: None, types)
     for _, field, i, own_axes in planned.cuts:
         getattr(axes, field)[i] = own_axes
-    mask = trim.mask(*call.batch)
+    outside = (x for node in cut.sides if node not in cut.looped for x in node.inputs)
+    read = {x for x in outside if cut.makers.get(x) in cut.looped}
+    mask = _with_margin(planned, read, shorter)
     given = dataclasses.replace(trim, mask=lambda _: mask)
-    return Trimming(given, axes, types, planned.cuts, shorter)
+    extended = {*cut.makers} - ({*cut.outputs} - read)
+    return Trimming(given, axes, types, planned.cuts, shorter, extended)
+
+
+def _with_margin(
+    planned: ByLength, read: Collection[Value], shorter: dict[int, Shorter]
+) -> Array:
+    """A mask that leaves each row some padding, if results with positions are `read`.
+
+    Zeros will not do for the positions that were cut: `where(mask, x, -inf)` has
+    something else there, which a `logsumexp` or a quantile over the batch reads. So a
+    result's last position is repeated, and that has to be padding, in `x[:, :-1]` too.
+    """
+    by, (_, values) = next(iter(shorter.items()))
+    margin = 0
+    for x in read:
+        sizes = zip(x.shape, values.get(x, x).shape, strict=True)
+        for ours, theirs in (pair for pair in sizes if pair[0] != pair[1]):
+            positions = ours * by // (ours - theirs)  # It may be merged with the rows.
+            margin = max(margin, 1, 1 + planned.full - positions)
+    mask = jnp.arange(planned.full)[None] < planned.lengths[:, None] + margin
+    return mask[:, ::-1] if planned.left else mask
 
 
 def _shortened(types: Inputs, cuts: Sequence[by_length.Cut], by: int) -> Inputs:
@@ -149,26 +193,31 @@ def _pairs(full: Sequence[Node], own: Sequence[Node]) -> Iterator[tuple[Node, No
 
 def _adopt(full: Node, own: Node, by: int, numbers: _Numbers) -> None:
     """Gives a node the divisors and the random numbers that it has at full length."""
-    pairs = list(zip(full.inputs, own.inputs, strict=False))
-    known = [_are_numbers(x, y, numbers) for x, y in pairs]
-    if pairs and all(known) and not own.bodies:
-        numbers.update(dict.fromkeys(own.outputs, (full, own)))
-    if own.name in ("div", "mul"):
-        for i, x in enumerate(own.inputs):
-            if known[i] and proof.is_inexact(x):
-                _take_number(full, own, i, numbers)
+    if own.members or own.name in graph.CUSTOM:  # Their code cannot be changed.
+        draws = any(samples.LISTED not in x for x in samples.differing(full, own))
+        if draws or _factors(full) != _factors(own):
+            raise _Mismatch(full)
+        return
+    pairs = enumerate(zip(full.inputs, own.inputs, strict=False))
+    known = {i: _Operand(full, own, i) for i, x in pairs if _are_numbers(*x, numbers)}
+    if known and len(known) == len(own.inputs) and not own.bodies:
+        numbers.update({x: list(known.values()) for x in own.outputs})
+    for i, operand in known.items():
+        if own.name in _SCALES and proof.is_inexact(own.inputs[i]):
+            operand.lengthen(numbers)
     if own.name in proof.DRAWS:
         (x,), (y,), key = full.outputs, own.outputs, own.inputs[0].fact
         is_new = own.name == "random_bits" and key.keyed and y.fact.rows
         if not (is_new or _lines_up(x, y, by, merged=False)):
             raise _Mismatch(full)
         own.full = None if is_new or x.shape == y.shape else full
-    elif own.name in proof.SAMPLES and full.outputs[-1].shape != own.outputs[-1].shape:
+    elif own.name in samples.NAMES and full.outputs[-1].shape != own.outputs[-1].shape:
         raise _Mismatch(full)
-    if own.name not in graph.CUSTOM:
-        for body, own_body in zip(full.bodies, own.bodies, strict=True):
-            for pair in _pairs(body.nodes, own_body.nodes):
-                _adopt(*pair, by, numbers)
+    for body, own_body in zip(full.bodies, own.bodies, strict=True):
+        if jaxprs.remat_options(own.eqn) is not None:
+            numbers.update({own_body.inputs[i]: [x] for i, x in known.items()})
+        for pair in _pairs(body.nodes, own_body.nodes):
+            _adopt(*pair, by, numbers)
 
 
 def _are_numbers(x: Value, own: Value, numbers: _Numbers) -> bool:
@@ -176,14 +225,12 @@ def _are_numbers(x: Value, own: Value, numbers: _Numbers) -> bool:
     return x.aval == own.aval and not x.shape and (are_constants or own in numbers)
 
 
-def _take_number(full: Node, own: Node, i: int, numbers: _Numbers) -> None:
-    """Makes an input what it is at full length, as `jnp.sqrt(length)` is made."""
-    if own.inputs[i].constant is not None:
-        own.inputs[i] = full.inputs[i]
-        return
-    full, own = numbers[own.inputs[i]]
-    for j in range(len(own.inputs)):
-        _take_number(full, own, j, numbers)
+def _factors(node: Node) -> set[bytes]:
+    """The literal floats that it multiplies or divides by, at any depth."""
+    scaling = (x for x in proof.equations(node) if jaxprs.name(x) in _SCALES)
+    literals = (x for eqn in scaling for x in eqn.invars if jaxprs.is_literal(x))
+    floats = (x for x in literals if jnp.issubdtype(x.aval.dtype, jnp.inexact))
+    return {np.asarray(x.val).tobytes() for x in floats}
 
 
 def _lines_up(x: Value, own: Value, by: int, merged: bool, total: int = 1) -> bool:
@@ -215,25 +262,6 @@ def _match(full: Cut, own: Cut, by: int) -> dict[Value, Value]:
             values.update(zip(node.outputs, other.outputs, strict=True))
         if full.sides[node] is Side.HEAD:
             _adopt(node, other, by, numbers)
-    return values
-
-
-def _mask_outside(full: Cut, values: Mapping[Value, Value]) -> None:
-    """Makes sure that zeros will do, for the positions that the head cuts off."""
-
-    def is_cut(x: Value) -> bool:
-        return x not in values or values[x].shape != x.shape
-
-    masking.repeat_outside(full, is_cut)
-    for node, side in full.sides.items():
-        for x in node.inputs if side is not Side.HEAD else ():
-            if full.makers.get(x) in full.looped and is_cut(x):
-                for fill in masking.fills(x, full.makers):
-                    raise _Mismatch(fill)
-
-
-def _check_boundary(full: Cut, shorter: Shorter, by: int) -> None:
-    own, values = shorter
     for x in _boundary(full):
         if full.is_of_shared(x):  # It is made as for full rows, from uncut arrays.
             reads = graph.needed(full.nodes(Side.HEAD), [x])[1]
@@ -246,6 +274,7 @@ def _check_boundary(full: Cut, shorter: Shorter, by: int) -> None:
             raise _Mismatch(_line(full, x))
     if missing := set(_boundary(own, results=False)) - {*values.values()}:
         raise _Mismatch(_line(own, missing.pop()))
+    return values
 
 
 def _boundary(cut: Cut, results: bool = True) -> Iterator[Value]:

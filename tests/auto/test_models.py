@@ -256,15 +256,60 @@ def test_a_gradient_that_is_injected_inside_rowwise_counts_once(optimize):
     assert_splits(loss, optimize=optimize)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_a_loss_that_is_made_inside_rowwise_keeps_its_weights(reduction):
+@pytest.mark.parametrize(
+    ("reduction", "wrap"),
+    [("sum", lambda f: f), ("mean", jax.jit), ("mean", jax.checkpoint)],
+)
+def test_a_loss_that_is_made_inside_rowwise_keeps_its_weights(reduction, wrap):
     def loss(p, b):
         losses = token_losses(p, b)
         return jaccum.reduce_loss(losses, b["mask"], reduction=reduction) * 2
 
     args = make_params(), make_batch()
-    value, grads = auto(jaccum.rowwise()(loss))(*args)
+    value, grads = auto(jaccum.rowwise()(wrap(loss)))(*args)
     assert_close((value.value, grads), whole(lambda *x: loss(*x).value)(*args))
+
+
+def positions_that_enter(z, b):
+    rows = jnp.arange(len(z))
+    with jaccum.rowwise():
+        return z[rows, b["labels"][:, 0]]
+
+
+def positions_that_leave(z, b):
+    with jaccum.rowwise():
+        rows = jnp.arange(len(z))
+    return jax.nn.log_softmax(z @ z.T)[rows, rows]
+
+
+@jaccum.rowwise()
+def a_shared_key_beside_the_rows_own(z, b):
+    keys = jax.vmap(jax.random.key)(b["labels"][:, 0])
+    own = jax.vmap(jax.random.normal)(keys)
+    return z[:, 0] * (own + jax.random.normal(jax.random.key(0), own.shape))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [positions_that_enter, positions_that_leave, a_shared_key_beside_the_rows_own],
+)
+def test_what_rowwise_cannot_run_in_microbatches_is_exact(tail):
+    assert_splits(lambda p, b: tail(token_losses(p, b)[:, [0, 1, 2, 0, 1]], b).mean())
+
+
+def test_a_listed_key_that_is_carried_along_the_rows_differs_by_microbatch():
+    def step(key, x):
+        key, own = jax.random.split(key)
+        return key, x * jax.random.normal(own)
+
+    def loss(w, x, key):
+        with jaccum.rowwise():
+            noisy = lax.scan(step, key, w * x)[1]
+        return noisy.sum(), noisy
+
+    grad_fn = auto(loss, 2, key_argnums=2, has_aux=True)
+    (_, noisy), _ = grad_fn(jnp.ones(()), jnp.ones(4), jax.random.key(0))
+    assert len(np.unique(noisy)) == 4
 
 
 def test_a_mean_from_outside_is_the_whole_batchs_inside_rowwise():

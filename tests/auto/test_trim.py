@@ -57,24 +57,24 @@ LOSSES = {
     ),
     "closed-over key": noisy,
     "early results": whitened,
-    "merged after the mask": lambda p, b: jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2),
+    "the length as an argument": lambda p, b: jax.checkpoint(lambda h, n: h.sum() / n)(
+        hidden(p, b), b["mask"].size
+    ),
     # Zeros will not do for the positions that these have filled.
     "filled with -inf": lambda p, b: jax.nn.logsumexp(filled(p, b, -jnp.inf) / 2),
     "filled with NaN": lambda p, b: jnp.nanmedian(filled(p, b, jnp.nan)),
     "filled by adding": lambda p, b: jax.nn.logsumexp(
         scores(p, b) - 1e9 * (1 - b["mask"])
     ),
-    "filled under a logarithm": lambda p, b: jax.nn.logsumexp(
-        jnp.log(filled(p, b, 1e-3) ** 2)
+    "masked after a logarithm": lambda p, b: jnp.sum(
+        jnp.sort(jnp.log(jnp.exp(scores(p, b)) * (b["tokens"] + 1)) * b["mask"], 0)[-3:]
     ),
-    "masked after a logarithm": lambda p, b: jnp.std(
-        jnp.log(jnp.exp(scores(p, b)) * (b["tokens"] + 1)) * b["mask"]
-    ),
+    "filled and shifted": lambda p, b: jax.nn.logsumexp(filled(p, b, -9.0)[:, :-1]),
     "filled before the parameters": lambda p, b: jnp.sum(
         hidden(p, b) * jnp.nanmedian(filled(P, b, jnp.nan))
     ),
-    "filled with zeros in a call": lambda p, b: jax.nn.logsumexp(
-        jax.checkpoint(filled, static_argnums=2)(p, b, 0)
+    "filled inside rowwise": lambda p, b: jax.nn.logsumexp(
+        jaccum.rowwise()(filled)(p, b, -jnp.inf)
     ),
 }
 
@@ -123,16 +123,33 @@ def test_a_window_on_a_mesh():
 
 def test_positions_that_are_merged_where_rows_meet_are_not_trimmed():
     def loss(p, b):
-        return jnp.mean(jnp.diff(jax.checkpoint(hidden)(p, b).ravel()) ** 2)
+        return jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2)
 
     with pytest.warns(UserWarning, match=r"test_trim.py:\d+.*cuts nothing"):
         assert_exact(loss, P, B, size=2, trim=TRIM)
 
 
-@pytest.mark.parametrize("wrap", [jax.checkpoint, jaccum.rowwise()])
-def test_a_fill_that_cannot_be_repeated_at_full_length_is_not_trimmed(wrap):
+def test_a_fill_on_the_left_is_kept():
     def loss(p, b):
-        return jax.nn.logsumexp(wrap(lambda p: filled(p, b, -jnp.inf) / 2)(p))
+        x = models.logits(p, b).sum(-1)
+        return jax.nn.logsumexp(jnp.where(b["mask"] > 0, x, -9.0)[:, 1:])
+
+    trim = jaccum.Trim(lambda b: b["mask"], halvings=1, side="left")
+    assert_exact(loss, P, B | {"mask": B["mask"][:, ::-1]}, size=2, trim=trim)
+
+
+def with_own_keys(h):
+    def row(key, h):
+        return h * jax.random.normal(key, h.T.shape).T
+
+    keys = jax.vmap(jax.random.key)(jnp.int32(h[:, 0, 0] > 0))
+    return jax.vmap(row)(keys, h)
+
+
+@pytest.mark.parametrize("inside", [lambda h: h.mean(1), with_own_keys])
+def test_rowwise_code_that_uses_the_length_is_not_trimmed(inside):
+    def loss(p, b):
+        return jnp.sum(jaccum.rowwise()(inside)(hidden(p, b)))
 
     with pytest.warns(UserWarning, match=r"test_trim.py:\d+.*cuts nothing"):
         assert_exact(loss, P, B, size=2, trim=TRIM)

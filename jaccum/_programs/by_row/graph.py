@@ -7,14 +7,14 @@ No proof rests on it, so a wrong hint can cost memory but cannot change a result
 import dataclasses
 import difflib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax import Array
 from jax.core import ShapedArray
 
 from jaccum._core import loss
-from jaccum._programs import jaxprs, primitives
+from jaccum._programs import jaxprs
 from jaccum._programs.jaxprs import Equation, Program, Variable
 
 SCOPE = "jaccum.rowwise"
@@ -78,12 +78,6 @@ class Value:
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
 
-    @property
-    def is_zero(self) -> bool:
-        """Whether it is a literal 0."""
-        is_literal = self.constant is not None and not isinstance(self.constant, Array)
-        return is_literal and not self.shape and not self.constant
-
 
 @dataclasses.dataclass(eq=False)
 class Node:
@@ -144,7 +138,7 @@ def _inline(
 
     for eqn in program.equations:
         operands, path = list(map(read, eqn.invars)), (*callers, eqn)
-        name, unread = jaxprs.name(eqn), regions and _is_unread(eqn)
+        name, unread = jaxprs.name(eqn), regions and _is_unread(path)
         if jaxprs.is_call(eqn) and not unread:
             outputs = _inline(jaxprs.body(eqn), operands, path, nodes, regions)
         else:
@@ -166,10 +160,20 @@ def _bodies(eqn: Equation) -> list[Program]:
     return jaxprs.subprograms(eqn) if jaxprs.is_branch(eqn) else [jaxprs.body(eqn)]
 
 
-def _is_unread(eqn: Equation) -> bool:
+def _makes_loss(path: Sequence[Equation]) -> bool:
+    """Whether the last equation is part of a `Loss`'s code, or a call that has some."""
+    eqn = path[-1]
+    opens = jaxprs.is_call(eqn) or jaxprs.name(eqn) in _CONTROL
+    bodies = jaxprs.subprograms(eqn) if opens else ()
+    inside = (x for body in bodies for x in jaxprs.walk(body))
+    return any(jaxprs.comes_from(x, loss.__file__) for x in (*path, *inside))
+
+
+def _is_unread(path: Sequence[Equation]) -> bool:
     """Whether it is inside `rowwise`, or is JAX's own call of cuDNN's attention."""
-    if SCOPE in str(eqn.source_info.name_stack):
-        return not jaxprs.comes_from(eqn, loss.__file__)  # A `Loss` has its own weight.
+    eqn = path[-1]
+    if any(SCOPE in str(x.source_info.name_stack) for x in path):
+        return not _makes_loss(path)  # A `Loss` is not averaged by rows.
     if jaxprs.name(eqn) != "custom_vjp_call":
         return False
     names = [jaxprs.name(x) for x in jaxprs.body(eqn).equations]
@@ -240,19 +244,6 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from walk(body.nodes)
-
-
-def makers(nodes: Iterable[Node]) -> dict[Value, Node]:
-    return {x: node for node in nodes for x in node.outputs}
-
-
-def unspread(x: Value, makers: Mapping[Value, Node]) -> Value:
-    """The value that `x` is a copy, a cast or a broadcast of."""
-    while (node := makers.get(x)) and not node.members:
-        if node.name != COPY and not primitives.spreads(node.eqn):
-            break
-        x = node.inputs[0]
-    return x
 
 
 def needed(

@@ -10,27 +10,20 @@ from jax import Array
 
 from jaccum._base import checks
 from jaccum._programs import jaxprs
-from jaccum._programs.by_row import counting, derivatives, layouts
+from jaccum._programs.by_row import counting, derivatives, layouts, samples
 from jaccum._programs.by_row.graph import CUSTOM, SCOPE, Fact, Graph, Node, Rows, Value
+from jaccum._programs.flow import Labels
 from jaccum._programs.jaxprs import Equation
 
 PRINTS = ("debug_callback", "debug_print")
 DRAWS = ("random_bits", "random_split")
 """These can make an axis of rows whose entries differ, as can `iota`."""
-SAMPLES = (*DRAWS, "random_gamma", "rng_bit_generator")
-"""What these make of one key depends on the shape of their last result."""
 
 _FILLS = ("broadcast_in_dim", "empty")
 
 
 def is_inexact(x: Value) -> bool:
     return hasattr(x.aval, "dtype") and jnp.issubdtype(x.aval.dtype, jnp.inexact)
-
-
-def is_key(x: Value) -> bool:
-    dtype = getattr(x.aval, "dtype", None)
-    is_raw = dtype == jnp.uint32 and x.shape[-1:] in ((2,), (4,))
-    return is_raw or "key<" in str(dtype)
 
 
 def has_effects(node: Node) -> bool:
@@ -206,6 +199,9 @@ class Proof(NamedTuple):
             return None
         given[first:] = [_shift(x, -1) for x in given[first:]]
         found = self._loop(node, node.bodies[0], given, scan.num_consts, scan.num_carry)
+        twin = node.twin and jaxprs.as_scan(node.twin.eqn)
+        if twin and twin.options["length"] != scan.options["length"]:
+            found = [x._replace(degree=None) for x in found]
         return found[: scan.num_carry] + [_shift(x, 1) for x in found[scan.num_carry :]]
 
     def _while(self, node: Node) -> list[Fact] | None:
@@ -266,10 +262,11 @@ class Proof(NamedTuple):
     def _region(self, node: Node) -> list[Fact] | None:
         if any(hasattr(x.aval, "inner_aval") for x in node.inputs):
             return None
-        if draws_by_row(node):
-            keys = [x.fact for x in node.inputs if is_key(x)]
-            if not (keys and all(x.keyed or x.rows for x in keys)):
-                return None  # Each microbatch would draw the first one's numbers.
+        if not all(draws_by_row(node)):
+            return None  # Each microbatch would draw the first one's numbers.
+        # Inside, rows count from the microbatch's first; outside, from the batch's.
+        if any(x.fact.positions for x in node.inputs) or self._gives_positions(node):
+            return None
         # A mean from outside is the whole batch's, and may only be added to.
         means = {x for x in node.inputs if x.fact.averaged}
         for member in node.members:
@@ -283,6 +280,19 @@ class Proof(NamedTuple):
         if node.twin is None or any(lost):
             return None
         return [x.fact for x in node.outputs]
+
+    def _gives_positions(self, region: Node) -> bool:
+        """Whether one of its results is made of `arange(rows)`, and of no row's data."""
+        counts, data = set[Value](), {x for x in region.inputs if x.fact.rows}
+        for node in region.members:
+            if not data.isdisjoint(node.inputs):
+                data.update(node.outputs)
+            elif not counts.isdisjoint(node.inputs) or (
+                node.name == "iota"
+                and node.eqn.params["dimension"] in self.growing(node.outputs[0])
+            ):
+                counts.update(node.outputs)
+        return not counts.isdisjoint(region.outputs)
 
     def _guess(self, node: Node) -> None:
         """Follows the rows through an equation that need not be proved."""
@@ -302,7 +312,7 @@ class Proof(NamedTuple):
                 rows = layouts.common(alike) if has_rows else self._new_rows(node, x)
             averaged = not rows and (has_rows or bool(self.growing(x)))
             x.fact = _inherit(node, Fact(rows, averaged))
-            x.fact = x.fact._replace(keyed=x.fact.keyed and is_key(x))
+            x.fact = x.fact._replace(keyed=x.fact.keyed and samples.is_key(x))
 
 
 def differentiated(node: Node) -> tuple[bool, ...]:
@@ -323,13 +333,9 @@ def mapped_rows(node: Node) -> Rows | None:
     return rows if rows and rows.axis == 0 else None
 
 
-def draws_by_row(region: Node) -> bool:
-    """Whether it draws more random numbers for more rows."""
-    ours, theirs = (
-        [x.outvars[-1].aval.shape for x in equations(node) if jaxprs.name(x) in SAMPLES]
-        for node in (region, region.twin or region)
-    )
-    return ours != theirs
+def draws_by_row(region: Node) -> list[Labels]:
+    """The origins of the keys from which it draws more numbers for more rows."""
+    return samples.differing(region, region.twin or region)
 
 
 def _shift(fact: Fact, by: int) -> Fact:

@@ -21,7 +21,15 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jaccum._base import arrays
 from jaccum._base.types import Axes
 from jaccum._programs import jaxprs, localize
-from jaccum._programs.by_row import derivatives, draws, graph, layouts, proof, regions
+from jaccum._programs.by_row import (
+    derivatives,
+    draws,
+    graph,
+    layouts,
+    proof,
+    regions,
+    samples,
+)
 from jaccum._programs.by_row.graph import SCOPE, Graph, Node, Rows, Value
 
 Values = dict[Value, Array]
@@ -293,7 +301,7 @@ class Replay:
         if proof.draws_by_row(node):
             first = arrays.replicate(self.ids)[0]
             for x in node.inputs:
-                if x.fact.keyed and proof.is_key(x) and not x.fact.rows:
+                if x.fact.keyed and samples.is_key(x) and not x.fact.rows:
                     given[x] = self.fold_in(given[x], first)
         env = {
             own: given[x] if own is x else _reshape(given[x], own.shape)
