@@ -2,12 +2,13 @@
 
 A pickle stores the module and the name of each class. New ones name `jaccum` itself, so
 files can move: public classes through their metaclass, and private ones through the
-names below. Those of format 0.1.0 name private modules, which live on as aliases.
+names below. Older ones name private modules, which live on as aliases.
 """
 
 import sys
 import types
 
+from jaccum._api import microbatch, value_and_grad
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.loss import Loss, LossSum
 from jaccum._core.rules import Largest, ReduceOp
@@ -26,6 +27,7 @@ _OLD_MODULES = {
     "_accumulator": {"AccumulatorState": AccumulatorState},
     "_lazy": {"LazyState": LazyState},
     "_loss": {"Loss": Loss},
+    "_microbatch.api": {"microbatch": microbatch, "value_and_grad": value_and_grad},
     "_reduction": {"ReduceOp": ReduceOp},
     "_sparse": {},
     "_sparse.buffer": {"_build": row_buffer},
