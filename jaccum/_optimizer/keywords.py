@@ -98,7 +98,9 @@ def update(
 
 
 def _takes(tx: optax.GradientTransformation, name: str) -> bool:
-    parameters = inspect.signature(tx.update).parameters
+    has_extras = isinstance(tx, optax.GradientTransformationExtraArgs)
+    # One that is declared to take keywords may well wrap one that takes none.
+    parameters = inspect.signature(tx.update, follow_wrapped=not has_extras).parameters
     if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         return True
-    return isinstance(tx, optax.GradientTransformationExtraArgs) and name in parameters
+    return has_extras and name in parameters

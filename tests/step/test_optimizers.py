@@ -352,6 +352,16 @@ def test_sparse_gradients_are_blamed_if_the_optimizer_cannot_take_them():
         step(table, step.init(table), jnp.arange(2))
 
 
+def test_an_update_that_wraps_a_plain_one_gets_the_value():
+    @functools.wraps(optax.scale(1.0).update)
+    def update(grads, state, params=None, **extra):
+        return -extra["value"] * grads, state
+
+    tx = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    step = jaccum.train_step(mean_loss, tx)
+    assert step(ONE, step.init(ONE), jnp.full(2, 3.0))[0] == 1 - 3 * 3
+
+
 def test_bad_tx_kwargs_are_named():
     with pytest.raises(TypeError, match=r"`tx_kwargs`.*dict"):
         run(SGD, tx_kwargs=1.0)
