@@ -72,6 +72,7 @@ def _find(call: Call, plan: Plan, model: Model) -> dict[Kind, Slip]:
         inputs,
         plan.size * plan.shards,
         call.num_rows,
+        call.row_axes,
         call.replicas.axes if whole else (),
     )
     wanted = {Kind.BROADCASTS: flow.union(labels), Kind.DRAWS: flow.union(labels)}
@@ -118,7 +119,8 @@ def _warn_of_reduction(call: Call, model: Model, found: dict[Kind, Slip]) -> Non
             'window too; `reduction="auto"` is exact within one call.'
         )
     trusted = f"If it is right as it is, say so with `{option}`."
-    if slip := found.get(Kind.DIVIDES):
+    # With `transform`, each microbatch's own loss is what was asked for.
+    if (slip := found.get(Kind.DIVIDES)) and settings.transform is None:
         warn.warn(
             f"At {slip.location}, the loss divides by a statistic of the batch, such "
             "as a mask's sum. Each part of the batch has its own, so the gradient is "

@@ -58,13 +58,14 @@ def follow(
     inputs: list[Labels],
     rows: int,
     batch: int,
+    axes: Collection[int],
     whole_over: Collection[Hashable],
 ) -> list[Labels]:
-    """Labels the outputs of a program for `rows` of a `batch`'s rows.
+    """Labels the outputs of a program for `rows` of a `batch`'s rows, along `axes`.
 
     A statistic that is summed over all the axes in `whole_over` is the whole batch's.
     """
-    return _Slips(rows, batch, {*whole_over}).run(program, inputs)
+    return _Slips(rows, batch, axes, {*whole_over}).run(program, inputs)
 
 
 def _as(labels: Labels, old: str, new: str) -> Labels:
@@ -80,22 +81,28 @@ def _divisor(eqn: Equation) -> int | None:
 
 
 class _Slips(flow.Flow):
-    def __init__(self, rows: int, batch: int, whole_over: set[Hashable]) -> None:
+    def __init__(
+        self, rows: int, batch: int, axes: Collection[int], whole_over: set[Hashable]
+    ) -> None:
         super().__init__()
         self._rows, self._batch, self._whole_over = rows, batch, whole_over
+        self._axes = {0, *axes}
 
     def _slip(self, kind: Kind, eqn: Equation, name: str = "") -> set[Slip]:
         return {Slip(kind, jaxprs.location(*self.enclosing, eqn), name)}
 
     def step(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
         scan = jaxprs.as_scan(eqn)
-        if not scan or scan.options["length"] != self._rows:
+        if not scan or scan.options["length"] % self._rows:
             return super().step(eqn, operands)
-        # It may run along the rows, and then a scalar inside it is one row's.
+        # It may run along the rows or their tokens: a scalar inside is one row's.
         first = scan.num_consts + scan.num_carry
         sliced = [_as(x, ROWS, _ONE_ROW) for x in operands[first:]]
         outputs = super().step(eqn, [*operands[:first], *sliced])
-        return [_as(x, _ONE_ROW, ROWS) for x in outputs]
+        return [
+            _as(x, _ONE_ROW, ROWS if getattr(y.aval, "shape", ()) else _STATISTIC)
+            for x, y in zip(outputs, eqn.outvars, strict=True)
+        ]
 
     def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
         labels, name = flow.union(operands), jaxprs.name(eqn)
@@ -119,7 +126,10 @@ class _Slips(flow.Flow):
             return [x - {_STATISTIC} if self._whole_over else x for x in operands]
         elif (name.startswith("reduce_") or name in _REDUCTIONS) and not shape:
             labels = _as(labels, ROWS, _STATISTIC)
-        elif name in _SELECTIONS and shapes[0][:1] == (self._rows,) != shape[:1]:
+        elif name in _SELECTIONS and any(
+            shapes[0][a : a + 1] == (self._rows,) != shape[a : a + 1]
+            for a in self._axes
+        ):
             labels = _as(labels, ROWS, _ONE_ROW)
         labels -= {_BEHIND}
         if name == "broadcast_in_dim" and 0 not in eqn.params["broadcast_dimensions"]:

@@ -14,6 +14,9 @@ from jaccum._base.types import Path
 from jaccum._base.warn import warn
 from jaccum._optimizer import keywords
 from jaccum._optimizer.state import WindowState
+from jaccum._programs import flow, jaxprs
+from jaccum._programs.flow import Labels
+from jaccum._programs.jaxprs import Equation
 from jaccum._step import trees
 
 
@@ -134,4 +137,16 @@ def _trains(
         new, _ = keywords.update(tx, given, state, params, {"value": 0.0}, {})
         return [x for path, x in jax.tree.leaves_with_path(new) if path in leaves]
 
-    return checks.depends(updates, list(leaves.values()))
+    with contextlib.suppress(Exception):  # It needs more than this trial gives it.
+        program, _ = jaxprs.trace(updates, list(leaves.values()))
+        return any(_Values().run(program, [frozenset({"gradient"})] * len(leaves)))
+    return False
+
+
+class _Values(flow.Flow):
+    """Follows gradients, but not into the test of whether they are finite."""
+
+    def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
+        if jaxprs.name(eqn) == "is_finite":
+            return [flow.NONE]
+        return super().operation(eqn, operands)

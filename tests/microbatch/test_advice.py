@@ -38,6 +38,7 @@ DIVIDING = [
     lambda w, b: each(w, b).sum() * jnp.count_nonzero(b["y"]).astype(float) ** -1,
     jax.jit(lambda w, b: each(w, b).sum() / b["mask"].sum()),
     jax.checkpoint(lambda w, b: each(w, b).sum() / b["mask"].sum()),
+    lambda w, b: w.sum() / lax.scan(lambda n, m: (n + m.sum(), 0), 0.0, b["mask"].T)[0],
     lambda w, b: lax.cond(w[0, 0] > 0, lambda: w.sum() / b["mask"].sum(), w.sum),
 ]
 
@@ -66,6 +67,7 @@ CORRECT = {
     "mean of rows": lambda w, b: jnp.mean(each(w, b).sum(1) / b["mask"].sum(1)),
     "vmap": lambda w, b: jax.vmap(normalized)(each(w, b)).mean(),
     "map": lambda w, b: lax.map(normalized, each(w, b)).mean(),
+    "tokens": lambda w, b: lax.map(normalized, each(w, b).reshape(-1, 4)).mean(),
     "unrolled": lambda w, b: jnp.stack([normalized(x) for x in each(w, b)]).mean(),
     "ratio": lambda w, b: jnp.mean(chosen(w, b) / lax.stop_gradient(chosen(w, b))),
     "entropy": lambda w, b: optax.softmax_cross_entropy_with_integer_labels(
@@ -86,6 +88,17 @@ def test_correct_code_is_silent(name, size):
 @pytest.mark.parametrize("options", [{"size": 8}, {"reduction": "mean"}])
 def test_an_unsplit_batch_and_a_given_reduction_are_trusted(options):
     assert trace(DIVIDING[0], **options)[1].shape == W.shape
+
+
+def test_an_example_that_is_transformed_by_itself_may_divide():
+    assert trace(DIVIDING[0], size=1, transform=jnp.sign)[1].shape == W.shape
+
+
+def test_so_may_each_row_of_a_time_major_batch():
+    def loss(w, x):
+        return jnp.stack([normalized(x[:, i] @ w) for i in range(x.shape[1])]).mean()
+
+    assert trace(loss, jnp.ones((3, 8, 4)), batch_axes=1)[1].shape == W.shape
 
 
 def test_a_metric_may_divide():

@@ -140,6 +140,7 @@ def test_statistics_among_the_parameters_warn(wrap, form):
         lambda mask: optax.selective_transform(ADAM, freeze_mask=mask),
         lambda mask: jaccum.accumulate(optax.chain(ADAM, optax.freeze(mask)), 2),
         lambda mask: jaccum.accumulate(ADAM, 2, frozen=mask),
+        lambda mask: optax.apply_if_finite(optax.chain(ADAM, optax.freeze(mask)), 3),
     ],
 )
 def test_statistics_that_the_optimizer_freezes_do_not_warn(make):

@@ -282,7 +282,7 @@ class Proof(NamedTuple):
         return [x.fact for x in node.outputs]
 
     def _gives_positions(self, region: Node) -> bool:
-        """Whether one of its results is made of `arange(rows)`, and of no row's data."""
+        """Whether a result is made of `arange(rows)`, and of no row's data."""
         counts, data = set[Value](), {x for x in region.inputs if x.fact.rows}
         for node in region.members:
             if not data.isdisjoint(node.inputs):
