@@ -16,7 +16,7 @@ from jaccum._base import warn
 from jaccum._microbatch.backward import Backward
 from jaccum._microbatch.model import Model, Variant
 from jaccum._microbatch.plan import Shape
-from jaccum._programs import clips, custom, jaxprs, linearity
+from jaccum._programs import clips, custom, flow, jaxprs, linearity
 from jaccum._programs.flow import Labels
 
 
@@ -75,7 +75,7 @@ def read(
     model for twice the rows, which shows whether an injected gradient has them. A
     model that is `trusted` is not searched for clips across rows.
     """
-    rules, doubled = [], functools.cache(lambda: _traced_twice(twice, summed))
+    rules, evidence = [], _Evidence(model.full, summed, twice)
     # A rule is Python, and may do for a remainder what it does not for the others.
     for shape, variant in model.variants.items():
         found = _cotangents(variant, summed)
@@ -85,25 +85,12 @@ def read(
                 kinds |= _kinds(own)
                 if not linearity.offsets(own):
                     continue
-                if variant is not model.full:  # Its kind is known from the full one.
-                    known = any(x.name == use.describe() and x.kinds for x in rules)
-                    kinds |= set() if known else {Kind.UNCLEAR}
-                    continue
-                twin, others = doubled()
-                other, theirs = others[i] if len(others) == len(found) else (use, None)
-                if twin is None or theirs is None or operand not in theirs:
-                    kinds.add(Kind.UNCLEAR)
-                elif use.extent(operand) == other.extent(operand):
-                    kinds |= _shared_injection(own, theirs[operand])
-                else:
-                    ours, its = (
-                        custom.numbers(x.traced.program, y)[operand]
-                        for x, y in ((variant, use), (twin, other))
-                    )
-                    counts = ours != its or _counts_rows(own, theirs[operand])
-                    kinds |= _DIVIDED if counts else {Kind.INJECTS_ROWS}
+                if variant is model.full:
+                    kinds |= evidence.injection(found, i, operand, own)
+                elif not any(x.name == use.describe() and x.kinds for x in rules):
+                    kinds.add(Kind.UNCLEAR)  # Or else the full one has told its kind.
             if Kind.NONLINEAR in kinds and variant is model.full and not trusted:
-                kinds |= _clipping(use, variant, shape)
+                kinds |= evidence.clipping(use, shape.rows)
             rules.append(Rule(use.describe(), frozenset(kinds)))
     return [x for x in rules if x.kinds]
 
@@ -123,22 +110,52 @@ def _cotangents(variant: Variant, summed: Collection[int] | None) -> _Found:
     return found
 
 
-def _traced_twice(
-    twice: Callable[[], Variant], summed: Collection[int] | None
-) -> tuple[Variant | None, _Found]:
-    try:
-        return (twin := twice()), _cotangents(twin, summed)
-    except Exception:  # The model takes one number of rows alone.
-        return None, []
+class _Evidence:
+    """What the model around a rule says of it. Each part is read once, if needed."""
 
+    def __init__(
+        self,
+        full: Variant,
+        summed: Collection[int] | None,
+        twice: Callable[[], Variant],
+    ) -> None:
+        self._full, self._summed, self._twice = full, summed, twice
+        self._numbers: list[Callable[[custom.Use], list[Labels]]] = []
 
-def _clipping(use: custom.Use, variant: Variant, shape: Shape) -> set[Kind]:
-    first = len(variant.positions)
-    batch = range(first, first + len(variant.types.rows))
-    with contextlib.suppress(Exception):  # Advice never breaks a call.
-        if clips.clips_across_rows(use, variant.traced.program, batch, shape.rows):
-            return {Kind.CLIPS_A_SUM}
-    return set()
+    @functools.cached_property
+    def _doubled(self) -> tuple[Variant | None, _Found]:
+        try:
+            return (twin := self._twice()), _cotangents(twin, self._summed)
+        except Exception:  # The model takes one number of rows alone.
+            return None, []
+
+    @functools.cached_property
+    def _reach(self) -> flow.Recording:
+        first = len(self._full.positions)
+        batch = range(first, first + len(self._full.types.rows))
+        return clips.follow(self._full.traced.program, batch)
+
+    def injection(self, found: _Found, i: int, operand: int, own: Labels) -> set[Kind]:
+        """Tells a mean from a sum for rule `i`, by what changes with twice the rows."""
+        use, (twin, others) = found[i][0], self._doubled
+        other, theirs = others[i] if len(others) == len(found) else (use, None)
+        if twin is None or theirs is None or operand not in theirs:
+            return {Kind.UNCLEAR}
+        if use.extent(operand) == other.extent(operand):
+            return _shared_injection(own, theirs[operand])
+        if not self._numbers:
+            programs = self._full.traced.program, twin.traced.program
+            self._numbers = list(map(custom.numbers, programs))
+        ours, its = self._numbers
+        differ = ours(use)[operand] != its(other)[operand]
+        counts = differ or _counts_rows(own, theirs[operand])
+        return _DIVIDED if counts else {Kind.INJECTS_ROWS}
+
+    def clipping(self, use: custom.Use, rows: int) -> set[Kind]:
+        with contextlib.suppress(Exception):  # Advice never breaks a call.
+            if clips.clips_across_rows(use, self._reach, rows):
+                return {Kind.CLIPS_A_SUM}
+        return set()
 
 
 def _kinds(labels: Labels) -> set[Kind]:

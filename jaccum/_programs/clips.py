@@ -19,16 +19,19 @@ _CLIPPED: Labels = frozenset({"depends on the size of something pooled"})
 _BY_SIZE = ("clamp", "ge", "gt", "le", "lt", "max", "min", "rsqrt", "sign", "tanh")
 
 
-def clips_across_rows(
-    use: Use, program: Program, batch: Collection[int], rows: int
-) -> bool:
-    """`batch` has the inputs of `program` that hold a microbatch of `rows` rows."""
-    backward, count = custom.backward(use)
-    if any(map(_is_approximate, jaxprs.walk(backward))):
-        return False
+def follow(program: Program, batch: Collection[int]) -> flow.Recording:
+    """Finds the operands that come from the inputs in `batch`."""
     reach = flow.Recording()
     given = [_EACH if i in batch else NONE for i in range(len(program.inputs))]
     reach.run(program, given)
+    return reach
+
+
+def clips_across_rows(use: Use, reach: flow.Recording, rows: int) -> bool:
+    """`reach` has followed a microbatch of `rows` rows through the use's program."""
+    backward, count = custom.backward(use)
+    if any(map(_is_approximate, jaxprs.walk(backward))):
+        return False
     if any(_may_map_rows(x, reach.operands[id(x)], rows) for x in use.enclosing):
         return False
     has_rows = any(reach.operands[id(use.eqn)])

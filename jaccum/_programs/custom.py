@@ -1,6 +1,6 @@
 """Finding a program's custom backward rules, and tracing each one by itself."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -95,11 +95,11 @@ class _Numbers(flow.Recording):
         return frozenset({array.tobytes()})
 
 
-def numbers(program: Program, use: Use) -> list[Labels]:
-    """For each operand, the literal floats in it, such as a mean's count of rows."""
+def numbers(program: Program) -> Callable[[Use], list[Labels]]:
+    """The literal floats in each operand of a use, such as a mean's count of rows."""
     found = _Numbers()
     found.run(program, [NONE] * len(program.inputs))
-    return found.operands.get(id(use.eqn), [NONE] * len(use.eqn.invars))
+    return lambda use: found.operands.get(id(use.eqn), [NONE] * len(use.eqn.invars))
 
 
 def cotangents(use: Use) -> dict[int, Labels]:
