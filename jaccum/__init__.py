@@ -2,8 +2,8 @@
 
 from jaccum import _pickles
 from jaccum._api import check, microbatch, value_and_grad
-from jaccum._auto.rowwise import rowwise
 from jaccum._blocking import AccumulatorClosedError, ConditionalAccumulator
+from jaccum._call.trim import Trim
 from jaccum._core.accumulator import (
     AccumulatorState,
     apply,
@@ -14,7 +14,7 @@ from jaccum._core.accumulator import (
 )
 from jaccum._core.loss import Loss, get_loss_reduction, reduce_loss, replica_loss
 from jaccum._core.rules import ReduceOp
-from jaccum._microbatch.trim import Trim
+from jaccum._lower.rowwise import rowwise
 from jaccum._optimizer.api import accumulate
 from jaccum._optimizer.lazy import lazy
 from jaccum._optimizer.replicas import merge_replicas, split_replicas

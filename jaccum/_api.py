@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec
 
-from jaccum._auto import checking, dispatch
 from jaccum._base import jit
 from jaccum._base.types import AxisName, Fun, Mask, Prefix, PyTree
+from jaccum._call import call
+from jaccum._call.options import Arguments, with_loss, without_loss
+from jaccum._call.settings import Argument, Settings
+from jaccum._call.trim import Trim
 from jaccum._core.rules import ReduceOp
-from jaccum._microbatch import call
-from jaccum._microbatch.options import Arguments, with_loss, without_loss
-from jaccum._microbatch.settings import Argument, Settings
-from jaccum._microbatch.trim import Trim
+from jaccum._lower import checking, dispatch
 
 _P = ParamSpec("_P")
 

@@ -8,7 +8,6 @@ names below. Older ones name private modules, which live on as aliases.
 import sys
 import types
 
-from jaccum._api import microbatch, value_and_grad
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.loss import Loss, LossSum
 from jaccum._core.rules import Largest, ReduceOp
@@ -27,7 +26,6 @@ _OLD_MODULES = {
     "_accumulator": {"AccumulatorState": AccumulatorState},
     "_lazy": {"LazyState": LazyState},
     "_loss": {"Loss": Loss},
-    "_microbatch.api": {"microbatch": microbatch, "value_and_grad": value_and_grad},
     "_reduction": {"ReduceOp": ReduceOp},
     "_sparse": {},
     "_sparse.buffer": {"_build": row_buffer},

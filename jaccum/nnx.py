@@ -16,7 +16,7 @@ except ImportError as error:
 
 from jaccum import _api
 from jaccum._base.types import PyTree
-from jaccum._microbatch.settings import Settings
+from jaccum._call.settings import Settings
 from jaccum._nnx import gradient, rules
 from jaccum._nnx.step import TrainStep
 from jaccum._step import train

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from flax import nnx
 
-from jaccum._auto import checking, dispatch
 from jaccum._base import jit
 from jaccum._base.types import PyTree
-from jaccum._microbatch.call import Call
-from jaccum._microbatch.settings import Settings
+from jaccum._call.call import Call
+from jaccum._call.settings import Settings
+from jaccum._lower import checking, dispatch
 from jaccum._nnx import objects
 from jaccum._nnx.objects import Arguments, Variables
 from jaccum._nnx.pure import Pure

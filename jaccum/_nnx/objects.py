@@ -11,8 +11,8 @@ from flax.typing import PathParts
 
 from jaccum._base import checks, jit
 from jaccum._base.types import Path
-from jaccum._microbatch import call
-from jaccum._microbatch.settings import Argument, Settings
+from jaccum._call import call
+from jaccum._call.settings import Argument, Settings
 
 _T = TypeVar("_T")
 Variables: TypeAlias = dict[PathParts, nnx.Variable | jax.Array]

@@ -19,11 +19,12 @@ from jax.core import Tracer
 from jaccum._base import checks, jit
 from jaccum._base.types import PyTree, Tree
 from jaccum._base.warn import warn
-from jaccum._microbatch import call, keys, outputs
-from jaccum._microbatch.settings import Argument, Settings
+from jaccum._call import call
+from jaccum._call.settings import Argument, Settings
+from jaccum._jaxpr import flow, jaxprs
+from jaccum._loop import keys, outputs
 from jaccum._nnx import rules as _rules
 from jaccum._nnx.objects import Arguments, Slot, Variables, by_kind, flat
-from jaccum._programs import flow, jaxprs
 
 _T = TypeVar("_T")
 

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from flax.typing import PathParts
 
-from jaccum._microbatch import keys, outputs
+from jaccum._loop import keys, outputs
 from jaccum._nnx.objects import Arguments, Variables
 
 Rules: TypeAlias = dict[PathParts, str]

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaccum._base import checks
 from jaccum._base.types import PyTree
-from jaccum._microbatch.settings import Settings
+from jaccum._call.settings import Settings
 from jaccum._nnx import objects
 from jaccum._nnx.objects import Arguments
 from jaccum._nnx.pure import Pure, like

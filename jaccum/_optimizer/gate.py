@@ -18,7 +18,7 @@ from jaccum._base.arrays import vary_like
 from jaccum._base.types import Shaped, Tree
 from jaccum._core import sums as _sums
 from jaccum._core.sums import LeafSum
-from jaccum._programs import jaxprs
+from jaccum._jaxpr import jaxprs
 from jaccum._rows.slices import is_slices
 
 _Sums = TypeVar("_Sums")

@@ -14,8 +14,8 @@ from jaccum._base import checks, jit
 from jaccum._base.arrays import replicate
 from jaccum._base.types import Path, PyTree
 from jaccum._base.warn import warn
+from jaccum._jaxpr import elementwise
 from jaccum._optimizer.state import WindowState
-from jaccum._programs import elementwise
 from jaccum._rows import merging, slices
 from jaccum._rows.slices import IndexedSlices, is_slices, is_sparse
 from jaccum._rows.tables import get_rows, set_rows

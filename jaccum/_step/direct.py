@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import jax
 import optax
 
-from jaccum._auto import dispatch
 from jaccum._base import arrays, checks
 from jaccum._base.types import PyTree, Tree
+from jaccum._call.call import Call
+from jaccum._call.settings import Settings
 from jaccum._core import sums as _sums
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
-from jaccum._microbatch.call import Call
-from jaccum._microbatch.settings import Settings
+from jaccum._lower import dispatch
 from jaccum._optimizer import inner, keywords, lookahead
 from jaccum._optimizer.state import WindowState
 from jaccum._rows.updates import apply_updates

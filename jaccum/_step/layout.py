@@ -21,12 +21,12 @@ from jaccum._base.arrays import on_device
 from jaccum._base.types import Axes, Path, PyTree, Tree
 from jaccum._base.versions import partitions
 from jaccum._core import sums as _sums
-from jaccum._microbatch import placement, replicas
+from jaccum._jaxpr import localize
+from jaccum._loop import placement, replicas
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.lookahead import Trained
 from jaccum._optimizer.replicas import merge_replicas, open_window
 from jaccum._optimizer.state import WindowState
-from jaccum._programs import localize
 
 Shardings = tuple[NamedSharding | None, ...]
 

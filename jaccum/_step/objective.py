@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaccum._auto import dispatch
 from jaccum._base import checks
 from jaccum._base.types import Path, Tree
+from jaccum._call.call import Call
+from jaccum._call.settings import Settings
 from jaccum._core.loss import Loss
-from jaccum._microbatch.call import Call
-from jaccum._microbatch.settings import Settings
+from jaccum._lower import dispatch
 from jaccum._rows.slices import densify
 from jaccum._step import trees
 

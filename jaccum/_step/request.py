@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from jaccum._base.types import PyTree
-from jaccum._microbatch.settings import Settings
+from jaccum._call.settings import Settings
 
 Params = TypeVar("Params")
 

@@ -12,11 +12,11 @@ from jax.tree_util import DictKey
 from jaccum._base import checks
 from jaccum._base.types import Path
 from jaccum._base.warn import warn
+from jaccum._jaxpr import flow, jaxprs
+from jaccum._jaxpr.flow import Labels
+from jaccum._jaxpr.jaxprs import Equation
 from jaccum._optimizer import keywords
 from jaccum._optimizer.state import WindowState
-from jaccum._programs import flow, jaxprs
-from jaccum._programs.flow import Labels
-from jaccum._programs.jaxprs import Equation
 from jaccum._step import trees
 
 

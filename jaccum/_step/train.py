@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 from jaccum import _api
 from jaccum._base import checks, mapped
 from jaccum._base.types import PyTree, Tree
-from jaccum._microbatch import call
-from jaccum._microbatch.settings import Settings
+from jaccum._call import call
+from jaccum._call.settings import Settings
 from jaccum._optimizer.api import Accumulating
 from jaccum._optimizer.lookahead import unwrap
 from jaccum._optimizer.window import Window

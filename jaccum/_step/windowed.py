@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaccum._auto import dispatch
 from jaccum._base import checks, mapped
 from jaccum._base.types import Axes, Path, PyTree, Tree
+from jaccum._call.call import Call
+from jaccum._call.settings import Settings
 from jaccum._core import accumulator, align, rules
 from jaccum._core import sums as _sums
 from jaccum._core.accumulator import Offer
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
 from jaccum._core.sums import LeafSum
-from jaccum._microbatch import parameters, placement
-from jaccum._microbatch.call import Call
-from jaccum._microbatch.settings import Settings
+from jaccum._loop import parameters, placement
+from jaccum._lower import dispatch
 from jaccum._optimizer import inner, keywords, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState

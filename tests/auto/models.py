@@ -7,7 +7,7 @@ import optax
 from jax import lax
 
 import jaccum
-from jaccum._programs import jaxprs
+from jaccum._jaxpr import jaxprs
 from tests.support import assert_close
 
 LENGTH, WIDTH, VOCABULARY = 3, 4, 5

@@ -211,5 +211,5 @@ def test_a_modules_own_float_is_silent():
 
 
 def test_a_failure_of_the_analysis_breaks_nothing(monkeypatch):
-    monkeypatch.setattr("jaccum._programs.slips.follow", None)
+    monkeypatch.setattr("jaccum._jaxpr.slips.follow", None)
     assert np.shape(trace(DIVIDING[0])[1]) == W.shape

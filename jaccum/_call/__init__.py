@@ -1,0 +1,1 @@
+"""Sorting a call: its options, its arguments and what its function returns."""

@@ -1,0 +1,52 @@
+"""The checked options of one `value_and_grad` or `microbatch`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
+
+from jaccum._base.types import Axes, Mask, Prefix
+from jaccum._call.trim import Trim
+from jaccum._core.rules import ReduceOp
+
+Argument: TypeAlias = int | str
+"""A position, or a parameter's name."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Settings:
+    """The options, with those that describe the batch made alike.
+
+    Attributes:
+        batch_axes: An entry for each of `batch_argnums`.
+        trim: Its `axes` is a prefix tree of the tuple of the batch arguments.
+        is_auto: Whether the reduction is "auto". The loops never get such a call.
+        reduction_is_given: Whether the caller has said how scalars combine.
+        in_window: Whether the call is one of several that make one update.
+    """
+
+    fun: Callable[..., object]
+    microbatch_size: int | None
+    batch_argnums: tuple[Argument, ...]
+    batch_axes: Prefix
+    key_argnums: tuple[Argument, ...]
+    axes: Axes
+    optimize: bool = True
+    trim: Trim | None = None
+    is_auto: bool = False
+    # Whether `fun` returns a loss to differentiate. The rest is for those that do.
+    has_loss: bool = False
+    aux_reduction: Prefix = None
+    has_aux: bool = False
+    state_argnum: Argument | None = None
+    state_reduction: Prefix = None
+    reduction: ReduceOp = ReduceOp.MEAN
+    reduction_is_given: bool = True
+    in_window: bool = False
+    carry_state: bool = True
+    skip_empty: bool = False
+    transform: Callable[..., object] | None = None
+    dtype: Prefix = None
+    sparse: Mask = None
+    keep_max: Mask = None
+    grad_dtype: Prefix = None
+    grad_sharding: Prefix = None

@@ -1,0 +1,193 @@
+"""Whether an optimizer gives the same answer on some rows as on the whole table.
+
+The update is traced on whole tables, and with a number of rows that no other axis has.
+It mixes rows if it consumes the row axis of the parameters or the state, or if more
+than shapes change with every such number. It may reduce the gradient alone, as
+global-norm clipping does: the rows that are left out are zero there.
+
+Labels and masks that go by size change the program too, but only at some numbers. Such
+an optimizer is given enough rows to choose as it does for the whole table.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple, NoReturn, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+from jaccum._base.types import Shaped, Tree
+from jaccum._base.warn import warn
+from jaccum._jaxpr import jaxprs
+from jaccum._rows.slices import IndexedSlices
+
+Counts: TypeAlias = dict[str, int]
+"""A number of rows for each table."""
+
+
+class _Traced(NamedTuple):
+    counts: Counts
+    program: jaxprs.Program
+    outline: list[Hashable]
+
+
+def refuse(reason: str) -> NoReturn:
+    raise ValueError(
+        f"`lazy` needs an element-wise optimizer, but this one {reason}, so it would "
+        "be wrong on the touched rows alone. Use one such as Adam, Adagrad or SGD for "
+        "the tables, or leave `lazy` out and call `jaccum.densify` on the gradients."
+    )
+
+
+def rows_needed(
+    update: Callable[[dict[str, Array], dict[str, Tree]], object],
+    tables: dict[str, IndexedSlices],
+    held: dict[str, Tree],
+    others: object,
+) -> Counts:
+    """Checks an update, and finds how many rows make it treat each table as a whole.
+
+    Args:
+        update: A function of each table's rows of the gradient, and of `held`.
+        tables: The merged gradients, by name.
+        held: For each table, the parameters and the state that follow its rows.
+        others: Whatever else `update` reads.
+    """
+    grads = {name: table.values for name, table in tables.items()}
+    sizes = {name: table.dense_shape[0] for name, table in tables.items()}
+    marks = [False] * len(grads) + [True] * len(jax.tree.leaves(held))
+
+    def trace(counts: Counts) -> _Traced:
+        args = [
+            {k: _resized(v, counts[k]) for k, v in x.items()} for x in (grads, held)
+        ]
+        program = jaxprs.trace(update, *args)[0]
+        return _Traced(counts, program, list(_outline(program)))
+
+    whole = trace(sizes)
+
+    def attempt(counts: Counts) -> _Traced | None:
+        try:
+            return whole if counts == sizes else trace(counts)
+        except Exception:  # Under another label, a table no longer matches its state.
+            return None
+
+    taken = {n for x in jax.tree.leaves(others) for n in getattr(x, "shape", ())}
+    taken.update(sizes.values())
+    inner_axes = {n for x in jax.tree.leaves((grads, held)) for n in x.shape[1:]}
+    probe = _probe(attempt, whole, taken)
+    _follow(probe.program, marks, set(probe.counts.values()) - inner_axes)
+    if _draws_noise(probe.program, set(probe.counts.values())):
+        warn(
+            "The optimizer inside `lazy` draws random numbers for the touched rows "
+            "alone. That is not the dense optimizer's noise, and it shows which rows "
+            "were touched, so it gives no privacy. Leave `lazy` out and call "
+            "`jaccum.densify` on the gradients."
+        )
+
+    counts = {name: len(rows) for name, rows in grads.items()}
+    while not _alike(attempt(counts), whole):
+        counts = {name: min(4 * n or 1, sizes[name]) for name, n in counts.items()}
+    return counts
+
+
+def _resized(tree: Tree, count: int) -> Tree:
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), tree
+    )
+
+
+def _alike(first: _Traced | None, second: _Traced) -> bool:
+    return first is not None and first.outline == second.outline
+
+
+def _probe(
+    attempt: Callable[[Counts], _Traced | None], whole: _Traced, taken: set[int]
+) -> _Traced:
+    """The whole tables' program, if possible with rows that only their axis has."""
+
+    def after(counts: Counts) -> Counts:
+        return {
+            name: next(n for n in itertools.count(count + 1) if n not in taken)
+            for name, count in counts.items()
+        }
+
+    near = after(whole.counts)
+    probe = None
+    for counts in (after(dict.fromkeys(near, 7918)), near):
+        probe = attempt(counts)
+        if probe and _alike(probe, whole):
+            return probe
+    if probe and not _alike(attempt(after(near)), probe):
+        refuse("depends on the number of rows, as a mean over a table does")
+    return whole
+
+
+def _follow(program: jaxprs.Program, marks: list[bool], rows: set[int]) -> None:
+    """Follows the values that come from the parameters' or the state's rows."""
+
+    def row_axes(aval: Shaped) -> int:
+        return sum(n in rows for n in aval.shape)
+
+    pairs = zip(program.inputs, marks, strict=True)
+    marked = {var for var, mark in pairs if mark and row_axes(var.aval)}
+    for eqn in program.equations:
+        inputs = [not jaxprs.is_literal(x) and x in marked for x in eqn.invars]
+        traversed = jaxprs.axes_traversed(eqn)
+        if any(eqn.invars[0].aval.shape[axis] in rows for axis in traversed):
+            refuse(f"runs `{jaxprs.name(eqn)}` along a table's rows")
+        inner = jaxprs.subprograms(eqn)
+        for sub in inner:
+            # Calls and branches take the last operands. Loops feed values back.
+            if jaxprs.is_call(eqn) or jaxprs.is_branch(eqn):
+                _follow(sub, inputs[len(inputs) - len(sub.inputs) :], rows)
+            else:
+                _follow(sub, [any(inputs)] * len(sub.inputs), rows)
+        if any(inputs):
+            if not inner and any(row_axes(x.aval) != 1 for x in eqn.outvars):
+                refuse(f"combines a table's rows in `{jaxprs.name(eqn)}`")
+            marked.update(x for x in eqn.outvars if row_axes(x.aval))
+
+
+def _draws_noise(program: jaxprs.Program, rows: set[int]) -> bool:
+    """Whether some operation turns a random key into a value for each row."""
+    for eqn in program.equations:
+        if inner := jaxprs.subprograms(eqn):
+            if any(_draws_noise(sub, rows) for sub in inner):
+                return True
+        elif any(_is_key(x.aval) for x in eqn.invars) and any(
+            not _is_key(x.aval) and rows.intersection(x.aval.shape) for x in eqn.outvars
+        ):
+            return True
+    return False
+
+
+def _is_key(x: Shaped) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _outline(program: jaxprs.Program) -> Iterator[Hashable]:
+    """A program's operations, their connections and its constants, but no shapes."""
+    known = {var: _identify(value) for var, value in program.constants.items()}
+    known.update((var, ("input", i)) for i, var in enumerate(program.inputs))
+
+    def read(atom: jaxprs.Variable) -> Hashable:
+        return _identify(atom.val) if jaxprs.is_literal(atom) else known.get(atom)
+
+    for step, eqn in enumerate(program.equations):
+        yield jaxprs.name(eqn), tuple(map(read, eqn.invars))
+        known.update((var, (step, i)) for i, var in enumerate(eqn.outvars))
+        for sub in jaxprs.subprograms(eqn):
+            yield from _outline(sub)
+    yield tuple(map(read, program.outputs))
+
+
+def _identify(constant: Array) -> Hashable:
+    if isinstance(constant, Tracer):
+        return id(constant)
+    if np.ndim(constant) or _is_key(constant):
+        return None
+    return np.asarray(jax.device_get(constant)).tobytes()

@@ -1,0 +1,175 @@
+"""Tracing `fun`, once for each shape of microbatch.
+
+The loop needs it forwards, backwards and without its side effects. All three come from
+the one trace, so Python sees no more calls than there are shapes.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import cast
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+
+from jaccum._base import arrays
+from jaccum._call.call import Call, Change, Inputs
+from jaccum._jaxpr import casts, jaxprs
+from jaccum._jaxpr.jaxprs import Program, Structure
+from jaccum._loop import outputs
+from jaccum._loop.model import Model, Traced, Variant
+from jaccum._loop.outputs import Result
+from jaccum._loop.plan import Plan, Shape
+from jaccum._loop.views import View
+
+
+def trace_with_changes(
+    trace: Callable[..., tuple[Program, Structure]],
+    run: Callable[[Inputs], tuple[object, list[Change]]],
+    types: Inputs,
+) -> tuple[Program, Structure, str | None]:
+    """The program of `run`'s result, and an argument that it changes in place."""
+    replaced: list[tuple[str, int]] = []
+
+    def traced(inputs: Inputs) -> tuple[object, list[Array]]:
+        result, changes = run(inputs)
+        leaves = jax.tree.leaves(inputs)
+        for name, old, _ in changes:
+            replaced.append((name, [x is old for x in leaves].index(True)))
+        return result, [new for *_, new in changes]
+
+    program, both = trace(traced, types)
+    structure = both.children()[0]
+    count = structure.num_leaves
+    # Flax's transforms write every array back, changed or not.
+    changed = (
+        name
+        for i, (name, position) in enumerate(replaced)
+        if jaxprs.source(program, count + i) != position
+    )
+    results = program._replace(outputs=program.outputs[:count])
+    return results, structure, next(changed, None)
+
+
+class Tracing:
+    """Traces one call's `fun` under one view.
+
+    Attributes:
+        inputs: The call's, with the arrays that `fun` closes over among the shared.
+        changed: The name of an argument that `fun` has changed in place, if any.
+    """
+
+    def __init__(self, call: Call, inputs: Inputs, plan: Plan, view: View) -> None:
+        self._call, self._plan, self._view = call, plan, view
+        self.inputs = inputs._replace(shared=list(inputs.shared))
+        self.changed: str | None = None
+        self._given = len(inputs.shared)
+        self._state = list(map(view.type_of, inputs.state))
+
+    def snapshot(self) -> Inputs:
+        """The inputs, without what a later trace adds to them."""
+        return self.inputs._replace(shared=list(self.inputs.shared))
+
+    def model(self, cast_once: Collection[int] | None) -> Model:
+        """Casts of the shared inputs in `cast_once` may be made before the loop."""
+        full, *others = self._plan.shapes
+        first = self.variant(full)
+        if self._settle_state(first.traced.types()):
+            first = self.variant(full)
+        variants = {full: first} | {shape: self.variant(shape) for shape in others}
+        for shape in others:
+            own = variants[shape].traced.types()
+            outputs.check_shapes(first.traced.types(), own, shape.cut)
+        found: dict[int, set[str]] = {}
+        for x in () if cast_once is None else variants.values():
+            wanted = zip(x.positions, casts.wanted(x.traced.program), strict=False)
+            for i, dtypes in wanted:
+                allowed = i in (cast_once or ()) or i >= self._given
+                if dtypes and allowed and arrays.is_on_device(self.inputs.shared[i]):
+                    found.setdefault(i, set()).update(dtypes)
+        shared = list(map(self._view.type_of, self.inputs.shared))
+        # A new call would hide what `microbatch` differentiates in `fun`'s closure.
+        again = self._call_again if self._call.settings.has_loss else None
+        return Model(self._view, variants, shared, found, again)
+
+    def _call_again(self, shape: Shape, inputs: Inputs, _: Collection[int]) -> Result:
+        return self._call_fun(shape, inputs)[0]
+
+    def _call_fun(self, shape: Shape, inputs: Inputs) -> tuple[Result, list[Change]]:
+        shared = self._plan.cut("shared", inputs.shared, shape)
+        try:
+            returned, changes = self._call.run(inputs._replace(shared=shared))
+        except Exception as error:
+            if not shape.cut or isinstance(error, Warning):
+                raise
+            raise ValueError(
+                "`fun` cannot be traced once `trim` has cut "
+                f"{self._plan.describe(shape)}. If that is too much or too little, "
+                "name the axes of the positions in `Trim(..., axes=...)`. Other "
+                "arguments are not cut: slice a table of positions to the length of "
+                f"the rows.\nThe error is: {error}"
+            ) from error
+        rows = shape.rows * self._plan.shards
+        return outputs.read(self._call, returned, rows), changes
+
+    def variant(self, shape: Shape) -> Variant:
+        types, run = self._types(shape), functools.partial(self._call_fun, shape)
+        program, structure, changed = trace_with_changes(self._view.trace, run, types)
+        self.changed = self.changed or changed
+        closed = {k: x for k, x in program.constants.items() if isinstance(x, Array)}
+        program = Program(
+            [*closed, *program.inputs],
+            program.equations,
+            program.outputs,
+            {k: x for k, x in program.constants.items() if k not in closed},
+        )
+        positions = [*map(self._share, closed.values()), *range(self._given)]
+        return Variant(Traced(program, structure), positions, types)
+
+    def _share(self, x: Array) -> int:
+        """The position of an array that `fun` closes over, among the shared inputs."""
+        shared = self.inputs.shared
+        if not any(x is y for y in shared[self._given :]):
+            shared.append(x)
+        return next(i for i in range(self._given, len(shared)) if shared[i] is x)
+
+    def _settle_state(self, result: Result) -> bool:
+        """Gives the state the types that it comes back with. Says if they differ."""
+
+        def key(x: ShapedArray) -> object:
+            return x.dtype, x.manual_axis_type, arrays.sharded_over(x)
+
+        settled = [
+            old.update(
+                dtype=new.dtype,
+                weak_type=False,
+                sharding=new.sharding,
+                manual_axis_type=max(
+                    old.manual_axis_type,
+                    new.manual_axis_type,
+                    key=lambda x: len(x.varying),
+                ),
+            )
+            for old, new in zip(self._state, map(jax.typeof, result.state), strict=True)
+        ]
+        changed = list(map(key, self._state)) != list(map(key, settled))
+        self._state = settled if changed else self._state
+        return changed
+
+    def _types(self, shape: Shape) -> Inputs:
+        """The types of one microbatch's inputs, as the view has them."""
+        view, plan, inputs = self._view, self._plan, self.inputs
+        rows = shape.rows * plan.shards
+        sizes = [
+            jax.ShapeDtypeStruct((*x.shape[:a], rows, *x.shape[a + 1 :]), bool)
+            for x, a in zip(inputs.rows, plan.row_axes, strict=True)
+        ]
+        sizes = jax.eval_shape(functools.partial(plan.cut, "rows", shape=shape), sizes)
+        gathered = plan.count > 1 and plan.shards == 1
+        parts = [
+            view.type_of_rows(x, size.shape, axis, gathered)
+            for x, size, axis in zip(inputs.rows, sizes, plan.row_axes, strict=True)
+        ]
+        shared = list(map(view.type_of, inputs.shared[: self._given]))
+        types = shared, parts, list(map(view.type_of, inputs.keys)), self._state
+        return Inputs(*cast(tuple[list[Array], ...], types), narrow={})
