@@ -5,7 +5,7 @@ Nothing below it knows which argument an array came in.
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,9 +14,11 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from jaccum._base import checks, jit
-from jaccum._base.types import Path, PyTree
+from jaccum._base.types import Path, PyTree, Tree
 from jaccum._call.settings import Argument, Settings
-from jaccum._loop import keys, replicas
+from jaccum._base import keys
+from jaccum._call import replicas
+from jaccum._jaxpr import jaxprs
 from jaccum._rows.slices import is_sparse
 
 
@@ -38,7 +40,7 @@ class Inputs(NamedTuple):
     narrow: dict[int, dict[str, Array]]
 
 
-class Change(NamedTuple):
+class _Change(NamedTuple):
     """An array that `fun` has replaced in one of its arguments."""
 
     name: str
@@ -84,11 +86,28 @@ def label(argument: Argument) -> str:
     return argument if isinstance(argument, str) else f"args[{argument}]"
 
 
+def map_python_floats(fun: Callable[[Path, float], object], params: Tree) -> Tree:
+    """Maps those that JAX would differentiate. A module's own are its settings."""
+    if {float, complex}.isdisjoint(jit.types_in(params)):
+        return params
+
+    def is_opaque(x: object) -> bool:
+        return not isinstance(x, Mapping | list | tuple)
+
+    def visit(path: Path, x: PyTree) -> object:
+        return fun(path, x) if type(x) in (float, complex) else x
+
+    return jax.tree.map_with_path(visit, params, is_leaf=is_opaque)
+
+
 def carry_numbers(
     settings: Settings, args: Sequence[object], kwargs: dict[str, PyTree]
 ) -> tuple[list[PyTree], dict[str, PyTree]]:
-    """Makes arrays of the numbers in the state, so that they are not compiled in."""
+    """Makes arrays of the numbers that are trained or carried, and so no constants."""
     given = dict(enumerate(args)) | kwargs
+    if settings.has_loss:
+        at = find(settings.fun, "fun", 0, given)
+        given[at] = map_python_floats(lambda _, x: jnp.asarray(x), given[at])
     if settings.state_argnum is not None:
         at = find(settings.fun, "state_argnum", settings.state_argnum, given)
         given[at] = jit.numbers_to_arrays(given[at])
@@ -106,8 +125,6 @@ class Call:
         num_rows: Their common length.
         batch: The batch arguments.
         batch_leaves: For each of their leaves, its name, and where in `inputs` it is.
-        passed: The names of the arrays that only pass through, by position in `shared`.
-        shared_keys: The names of the typed keys among those.
     """
 
     def __init__(
@@ -122,11 +139,11 @@ class Call:
         self.state = next((given[k] for k in roles if roles[k] == "state"), None)
         self.inputs = Inputs([], [], [], [], {})
         self.row_axes: list[int] = []
-        self.passed: dict[int, str] = {}
-        self.shared_keys: list[str] = []
         self._row_names: list[str] = []
         batch = {k: given[k] for k in roles if roles[k] == "rows"}
         axes = self._axes(batch)
+        if not settings.is_declared:
+            axes = _of_largest(batch, axes)
         self._layouts = {
             k: self._sort(k, given[k], roles.get(k, "shared"), axes.get(k))
             for k in sorted(given, key=lambda k: k != self._first)
@@ -199,9 +216,6 @@ class Call:
                 field = "shared"
             elif role == "keys":
                 keys.check(name, leaf)
-            elif role == "shared" and argument != self._first and jit.is_data(leaf):
-                self.passed[len(self.inputs.shared)] = name
-                self.shared_keys += [name] * keys.is_typed(leaf)
             if jit.is_data(leaf):
                 arrays = getattr(self.inputs, field)
                 places.append(_Place(field, len(arrays)))
@@ -262,11 +276,52 @@ class Call:
         new = iter(arrays)
         return structure.unflatten(next(new) if jit.is_data(x) else x for x in leaves)
 
-    def run(self, inputs: Inputs) -> tuple[PyTree, list[Change]]:
-        """Calls `fun`. Also lists the arrays whose replacement it would lose.
+    def state_rules(self) -> list[str | None]:
+        """The entry in `state_reduction` for each of the state's arrays."""
+        given, state, found = self.settings.state_reduction, self.state, []
+        chosen = checks.broadcast_prefix("state_reduction", given, "state", state)
+        names = checks.leaf_names("state", state)
+        for name, x, rule in zip(names, jax.tree.leaves(state), chosen, strict=True):
+            if not jit.is_data(x):
+                continue
+            is_ordered = jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
+            if rule not in (None, "mean") and not (is_ordered and (rule, x.dtype) != ("sum", bool)):
+                raise TypeError(
+                    f"{name} is an array of dtype {x.dtype}, which has no {rule!r}. "
+                    "Give it None in `state_reduction`."
+                )
+            found.append(rule)
+        return found
 
-        They are those of argument 0, and the attributes of objects that pass through.
-        """
+    def run(self, inputs: Inputs) -> PyTree:
+        """Calls `fun` while tracing, and refuses a change in place, which is lost."""
+        result, changes = self._run(inputs)
+        if changes and (name := self._really_changed(inputs)):
+            raise ValueError(
+                f"`fun` changes {name} in place, and the change would be lost: dropout "
+                "would repeat its mask, and batch statistics would never move. For a "
+                "Flax NNX model, use `jaccum.nnx.value_and_grad`. Otherwise pass what "
+                "changes in `state_argnum`."
+            )
+        return result
+
+    def _really_changed(self, inputs: Inputs) -> str | None:
+        """Flax's transforms write every array back, so only the program tells."""
+        replaced: list[tuple[str, int]] = []
+
+        def new_values(inputs: Inputs) -> list[Array]:
+            changes = self._run(inputs)[1]
+            positions = {id(x): i for i, x in enumerate(jax.tree.leaves(inputs))}
+            replaced.extend((x.name, positions[id(x.old)]) for x in changes)
+            return [x.new for x in changes]
+
+        program, _ = jaxprs.trace(new_values, inputs)
+        sources = (jaxprs.source(program, i) for i in range(len(replaced)))
+        pairs = zip(replaced, sources, strict=True)
+        return next((name for (name, at), source in pairs if source != at), None)
+
+    def _run(self, inputs: Inputs) -> tuple[PyTree, list[_Change]]:
+        """Also lists the replaced arrays of argument 0, and of objects passed through."""
         given = {k: self._rebuild(k, inputs) for k in self._order}
 
         def watched() -> dict[tuple[Argument, Path], Array]:
@@ -283,7 +338,27 @@ class Call:
         kwargs = {k: x for k, x in given.items() if isinstance(k, str)}
         result = self.settings.fun(*args, **kwargs)
         return result, [
-            Change(checks.leaf_name(label(k), path), before[k, path], x)
+            _Change(checks.leaf_name(label(k), path), before[k, path], x)
             for (k, path), x in watched().items()
             if x is not before.get((k, path), x)
         ]
+
+
+def _of_largest(
+    batch: dict[Argument, object], axes: dict[Argument, list[int | None]]
+) -> dict[Argument, list[int | None]]:
+    """Keeps the axes of the leaves that have as many rows as the largest array."""
+
+    def rows(x: object, axis: int | None) -> int | None:
+        is_array = checks.is_array(x) and jit.is_data(x)
+        return x.shape[axis] if is_array and axis is not None and -x.ndim <= axis < x.ndim else None
+
+    leaves = {k: list(zip(jax.tree.leaves(x), axes[k], strict=True)) for k, x in batch.items()}
+    found = [pair for own in leaves.values() for pair in own if rows(*pair) is not None]
+    if not found:
+        return axes
+    total = rows(*max(found, key=lambda pair: (rows(*pair) == 0 and pair[0].ndim > 1, pair[0].size)))
+    return {
+        k: [axis if rows(x, axis) == total else None for x, axis in own]
+        for k, own in leaves.items()
+    }

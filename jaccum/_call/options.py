@@ -12,7 +12,7 @@ from jaccum._base.types import AxisName, Fun, Leaf, Prefix, PyTree
 from jaccum._call.settings import Argument, Settings
 from jaccum._call.trim import Trim
 from jaccum._core.rules import ReduceOp
-from jaccum._loop import outputs
+from jaccum._call import results
 
 Arguments = Argument | Sequence[Argument]
 
@@ -20,24 +20,23 @@ Arguments = Argument | Sequence[Argument]
 def with_loss(**options: PyTree) -> Settings:
     """From all the arguments of `value_and_grad`."""
     given = options["reduction"]
-    if is_auto := _is_auto(given):
-        _check_auto(options)
+    is_declared = not (given is None or _is_auto(given))
+    if options["carry_state"] is None:
+        options["carry_state"] = is_declared
     for option, rules, owner in [
-        ("aux_reduction", outputs.RULES, "has_aux"),
-        ("state_reduction", outputs.STATE_RULES, "state_argnum"),
+        ("aux_reduction", results.RULES, "has_aux"),
+        ("state_reduction", results.STATE_RULES, "state_argnum"),
     ]:
-        options[option] = outputs.check_rules(option, options[option], rules)
+        options[option] = results.check_rules(option, options[option], rules)
         if jax.tree.leaves(options[option]) and not options[owner]:
             raise ValueError(f"`{option}` has nothing to act on. Set `{owner}` too.")
     for option in ("dtype", "grad_dtype"):
         options[option] = checks.float_dtypes(option, options[option])
     try:
-        options["reduction"] = ReduceOp("mean" if given is None or is_auto else given)
+        options["reduction"] = ReduceOp(given if is_declared else "mean")
     except ValueError as error:
-        raise ValueError(f"{error} For any other loss, pass 'auto'.") from None
-    return _settings(
-        **options, has_loss=True, is_auto=is_auto, reduction_is_given=given is not None
-    )
+        raise ValueError(f"{error} For any other loss, leave it out.") from None
+    return _settings(**options, has_loss=True, is_declared=is_declared)
 
 
 def without_loss(out_reduction: Prefix, **options: PyTree) -> Settings:
@@ -47,31 +46,17 @@ def without_loss(out_reduction: Prefix, **options: PyTree) -> Settings:
     if any(map(_is_auto, jax.tree.leaves(rules))):
         raise ValueError(
             "`out_reduction` has 'auto' for a part of the result, but that needs no "
-            "other rule beside it. Pass out_reduction='auto' for all of it."
+            "other rule beside it. Leave `out_reduction` out."
         )
     return _settings(
         **options,
-        aux_reduction=outputs.check_rules("out_reduction", rules, outputs.RULES),
-        is_auto=is_auto,
-        reduction_is_given=out_reduction is not None,
+        aux_reduction=results.check_rules("out_reduction", rules, results.RULES),
+        is_declared=not is_auto,
     )
 
 
 def _is_auto(reduction: object) -> bool:
     return isinstance(reduction, str) and reduction.lower() == "auto"
-
-
-def _check_auto(options: Mapping[str, object]) -> None:
-    for option, reason in [
-        ("aux_reduction", "`aux` is the whole batch's, and needs no rule"),
-        ("transform", "a microbatch has no gradient of its own"),
-        ("skip_empty", "a microbatch has no weight of its own"),
-    ]:
-        if options[option] is not None and options[option] is not False:
-            raise ValueError(
-                f'`{option}` cannot be given with reduction="auto": {reason}. Leave it '
-                'out, or return a `jaccum.Loss` and leave "auto" out.'
-            )
 
 
 def _settings(

@@ -19,9 +19,8 @@ class Settings:
     Attributes:
         batch_axes: An entry for each of `batch_argnums`.
         trim: Its `axes` is a prefix tree of the tuple of the batch arguments.
-        is_auto: Whether the reduction is "auto". The loops never get such a call.
-        reduction_is_given: Whether the caller has said how scalars combine.
-        in_window: Whether the call is one of several that make one update.
+        is_declared: Whether the caller has said how the results of microbatches
+            combine. Otherwise `fun` is read, and `reduction` says nothing.
     """
 
     fun: Callable[..., object]
@@ -32,7 +31,7 @@ class Settings:
     axes: Axes
     optimize: bool = True
     trim: Trim | None = None
-    is_auto: bool = False
+    is_declared: bool = False
     # Whether `fun` returns a loss to differentiate. The rest is for those that do.
     has_loss: bool = False
     aux_reduction: Prefix = None
@@ -40,9 +39,7 @@ class Settings:
     state_argnum: Argument | None = None
     state_reduction: Prefix = None
     reduction: ReduceOp = ReduceOp.MEAN
-    reduction_is_given: bool = True
-    in_window: bool = False
-    carry_state: bool = True
+    carry_state: bool = False
     skip_empty: bool = False
     transform: Callable[..., object] | None = None
     dtype: Prefix = None

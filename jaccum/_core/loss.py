@@ -22,8 +22,6 @@ from jaccum._base.types import AxisName
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
 
-ADDED_SCALAR = "jaccum.added_scalar"
-
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
@@ -100,7 +98,7 @@ class Loss(metaclass=Public):
         scalar, terms = _scalar(other), list(self.terms)
         for i, term in enumerate(terms):
             if term.reduction is ReduceOp.MEAN:
-                terms[i] = Loss(term.value + _marked(scalar), term.weight)
+                terms[i] = Loss(term.value + scalar, term.weight)
                 return of_terms(terms)
         raise TypeError(
             "A scalar added to a summed `Loss` would count once per microbatch. Use "
@@ -228,13 +226,6 @@ def _scalar(x: object) -> Array | float:
             "a product of two losses, take both from `jaccum.microbatch`."
         )
     return x
-
-
-def _marked(scalar: ArrayLike) -> ArrayLike:
-    """Names a traced scalar, so that the loop can tell if it comes from the batch."""
-    return (
-        checkpoint_name(scalar, ADDED_SCALAR) if isinstance(scalar, Tracer) else scalar
-    )
 
 
 def is_weightless(weight: Array, reduction: str) -> Array:

@@ -1,11 +1,14 @@
 """Finding a program's custom backward rules, and tracing each one by itself."""
 
+import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 
 from jaccum._jaxpr import flow, jaxprs, linearity, localize
 from jaccum._jaxpr.flow import NONE, Labels
@@ -115,21 +118,66 @@ def cotangents(use: Use) -> dict[int, Labels]:
 
 def backward(use: Use) -> tuple[Program, int]:
     """The rule's own program, and how many of its last inputs are cotangents."""
-    eqn, wanted = use.eqn, sorted(use.differentiated)
-    results = [i for i, x in enumerate(eqn.outvars) if _is_float(x)]
-
-    def pull_back(operands: list[Array], given: list[Array]) -> tuple[Array, ...]:
-        def apply(*varied: Array) -> list[Array]:
-            new = dict(enumerate(operands)) | dict(zip(wanted, varied, strict=True))
-            outputs = jaxprs.bind(eqn, list(new.values()))
-            return [outputs[i] for i in results]
-
-        return jax.vjp(apply, *(operands[i] for i in wanted))[1](given)
-
-    given = [eqn.outvars[i].aval.to_ct_aval() for i in results]
+    eqn = use.eqn
+    active = [i in use.differentiated for i in range(len(eqn.invars))]
     with eqn.ctx.manager:
-        mesh = jax.sharding.get_abstract_mesh()
-        jaxpr = jax.make_jaxpr(
-            pull_back, axis_env=localize.axis_sizes(mesh, mesh.manual_axes)
-        )([x.aval for x in eqn.invars], given)
-    return jaxprs.program(jaxpr), len(given)
+        return _pull_back(eqn, active, keeps_results=False), sum(_floats(eqn))
+
+
+def _floats(eqn: Equation) -> list[bool]:
+    return list(map(_is_float, eqn.outvars))
+
+
+def _call(
+    eqn: Equation, active: Sequence[bool], args: Sequence[Array], *varied: Array
+) -> tuple[list[Array], list[Array]]:
+    """The inexact results, and all of them, with `varied` as the `active` operands."""
+    new, pairs = iter(varied), zip(args, active, strict=True)
+    results = jaxprs.bind(eqn, [next(new) if on else x for x, on in pairs])
+    return list(itertools.compress(results, _floats(eqn))), results
+
+
+def _pull_back(eqn: Equation, active: Sequence[bool], keeps_results: bool) -> Program:
+    def pull(args: list[Array], cotangents: list[Array]) -> list[Array]:
+        call = functools.partial(_call, eqn, active, args)
+        varied = itertools.compress(args, active)
+        _, pull_back, results = jax.vjp(call, *varied, has_aux=True)
+        return [*(results if keeps_results else ()), *pull_back(cotangents)]
+
+    given = [x.aval.to_ct_aval() for x in itertools.compress(eqn.outvars, _floats(eqn))]
+    mesh = jax.sharding.get_abstract_mesh()
+    trace = jax.make_jaxpr(pull, axis_env=localize.axis_sizes(mesh, mesh.manual_axes))
+    return jaxprs.program(trace([x.aval for x in eqn.invars], given))
+
+
+class StaleRuleError(Exception):
+    """A rule closes over a value of the trace that called it, which has ended."""
+
+
+def derivative(eqn: Equation, active: Sequence[bool]) -> list[Program]:
+    """A rule's derivative by the `active` inputs. Only inexact results have tangents.
+
+    Of a `custom_jvp` it is one program, from the inputs and tangents to the results and
+    theirs. Of a `custom_vjp` it is two: from the inputs to the results and what is
+    saved, and from that and the results' cotangents to the inputs'.
+    """
+
+    def push(args: list[Array], tangents: list[Array]) -> list[Array]:
+        call = functools.partial(_call, eqn, active, args)
+        varied = list(itertools.compress(args, active))
+        _, pushed, results = jax.jvp(call, varied, tangents, has_aux=True)
+        return [*results, *pushed]
+
+    types = [x.aval for x in eqn.invars]
+    try:
+        if jaxprs.name(eqn) == "custom_jvp_call":
+            tangents = list(itertools.compress(types, active))
+            programs = [jaxprs.trace(push, types, tangents)[0]]
+        else:
+            both = _pull_back(eqn, active, keeps_results=True)
+            programs = list(jaxprs.split(both, sum(_floats(eqn)), len(eqn.outvars)))
+    except jax.errors.UnexpectedTracerError as error:
+        raise StaleRuleError(eqn) from error
+    if any(isinstance(x, Tracer) for x in programs[0].constants.values()):
+        raise StaleRuleError(eqn)
+    return programs

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from jaccum._base import mapped
 from jaccum._base.types import Axes
 from jaccum._jaxpr import jaxprs
 from jaccum._jaxpr.jaxprs import Equation, Jaxpr, Program, Variable
@@ -30,6 +31,13 @@ def collective_axes(program: Program) -> set[Hashable]:
 
 def uses_axes(program: Program, axes: Axes) -> bool:
     return not collective_axes(program).isdisjoint(axes)
+
+
+def names_axes(program: Program, axes: Axes) -> bool:
+    """Whether it has a collective over one of `axes`, or asks for its index there."""
+    indices = (x for x in jaxprs.walk(program) if jaxprs.name(x) == "axis_index")
+    named = (mapped.as_axes(x.params["axis_name"]) for x in indices)
+    return bool(axes) and (uses_axes(program, axes) or any({*x} & {*axes} for x in named))
 
 
 def calls_back(program: Program) -> bool:

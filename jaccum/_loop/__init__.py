@@ -1,1 +1,1 @@
-"""One call, many microbatches: `value_and_grad` and `microbatch`, on one fold."""
+"""The loop over microbatches: schedule, differentiate, add, reduce."""

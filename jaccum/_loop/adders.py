@@ -9,7 +9,8 @@ from jax import Array
 from jaccum._base.types import Total
 from jaccum._core import row_rules, rules
 from jaccum._jaxpr import in_place
-from jaccum._loop.backward import Backward, Gradient
+from jaccum._loop.backward import Backward
+from jaccum._rows.slices import Gradient
 from jaccum._loop.model import Model
 from jaccum._loop.seeds import Seeds
 

@@ -12,13 +12,12 @@ from jaccum._base.types import Shaped
 from jaccum._call.call import Inputs
 from jaccum._jaxpr import flow, jaxprs, linearity, lookups
 from jaccum._loop.model import Apply, Model
-from jaccum._loop.outputs import Result
+from jaccum._loop.results import Result
 from jaccum._loop.plan import Shape
-from jaccum._rows.slices import IndexedSlices
+from jaccum._rows.slices import Gradient
 
-Gradient = Array | IndexedSlices
-Cotangents = list[tuple[Array, Array]]
-"""For each output that is differentiated, those of its value and of its weight."""
+Cotangents = list[tuple[Array, ...]]
+"""For each output that is differentiated, those of its value and any weight."""
 
 
 class Targets(NamedTuple):
@@ -46,6 +45,8 @@ class Targets(NamedTuple):
         return self._replace(shared=[*self.shared, shared])
 
     def of(self, result: Result) -> Cotangents:
+        if result.seeds:
+            return [(x.value,) for x in result.seeds]
         chosen, outputs = result.terms, result.outputs
         chosen = chosen if self.outputs is None else [outputs[i] for i in self.outputs]
         return [(x.value, x.weight) for x in chosen]
@@ -94,7 +95,7 @@ class Backward:
         self.result, self.grads = whole.types()
         self._targets, self._cotangents = targets, targets.of(self.result)
         self._result, self._grads = whole.structure.children()
-        late, early = 2 * len(cotangents), self._result.num_leaves
+        late, early = len(jax.tree.leaves(cotangents)), self._result.num_leaves
         self._forward, self.program = jaxprs.split(whole.program, late, early)
 
     def forward(self, inputs: Inputs) -> tuple[Result, list[Array]]:
@@ -123,7 +124,8 @@ class Backward:
     @functools.cached_property
     def labels(self) -> flow.Labels:
         """How the gradients that are summed depend on the cotangents."""
-        labels = linearity.of_outputs(self.program, 2 * len(self._cotangents))
+        count = len(jax.tree.leaves(self._cotangents))
+        labels = linearity.of_outputs(self.program, count)
         shared, maxima = self._targets.shared, self._targets.maxima
         left_out = {i for i, position in enumerate(shared) if position in maxima}
         positions = enumerate(self.output_positions)

@@ -6,7 +6,7 @@ the segments' numbers of microbatches depend on the data.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Inputsable
 from typing import NamedTuple, cast
 
 import jax
@@ -15,8 +15,7 @@ from jax import Array, lax
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes
-from jaccum._call import trim as _trim
-from jaccum._call.call import Call
+from jaccum._call.call import Inputs
 from jaccum._call.trim import Trim
 from jaccum._loop.plan import Plan, Rows, Segment, Shape
 
@@ -147,31 +146,12 @@ class _SortedRows(Rows):
 _DISTINCT = {"mode": "promise_in_bounds", "unique_indices": True}
 
 
-def find_cuts(call: Call, trim: Trim, full: int) -> tuple[Cut, ...]:
-    """The arrays of the batch that have positions, and their axes."""
-    cuts, given = [], _trim.entries(trim.axes, call.batch)
-    for (name, field, i), entry in zip(call.batch_leaves, given, strict=True):
-        if field is None:
-            continue
-        shape = getattr(call.inputs, field)[i].shape
-        row_axis = call.row_axes[i] if field == "rows" else None
-        if axes := _trim.axes_to_cut(name, shape, row_axis, entry, full):
-            cuts.append(Cut(name, field, i, axes))
-    if not cuts:
-        raise ValueError(
-            f"`trim` has nothing to cut: its mask has {full} positions, and `axes` "
-            "finds them in no array of the batch. Return a mask of the shape (rows, "
-            "length) that the batch is padded to, or name the positions in `axes`."
-        )
-    return tuple(cuts)
-
-
-def trimmed(call: Call, trim: Trim, plan: Plan) -> Plan:
-    """Adds the segments of shorter rows to a plan."""
-    lengths, full = _trim.lengths(trim, call.batch, call.num_rows)
-    cuts = find_cuts(call, trim, full)
+def trimmed(
+    plan: Plan, trim: Trim, lengths: Array, full: int, cuts: tuple[Cut, ...], inputs: Inputs
+) -> Plan:
+    """Adds the segments of shorter rows to a plan, for rows of these `lengths`."""
     shortest = min(
-        getattr(call.inputs, x.field)[x.position].shape[a] for x in cuts for a in x.axes
+        getattr(inputs, x.field)[x.position].shape[a] for x in cuts for a in x.axes
     )
     by_cut: dict[int, Shape] = {}
     for halving in range(1, min(trim.halvings, plan.length.bit_length()) + 1):

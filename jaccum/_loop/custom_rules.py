@@ -6,14 +6,13 @@ microbatch, so its result has to be weighed instead. One that injects a gradient
 each row adds up by itself.
 """
 
-import contextlib
 import enum
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jaccum._base import warn
-from jaccum._jaxpr import clips, custom, flow, jaxprs, linearity
+from jaccum._jaxpr import custom, flow, jaxprs, linearity
 from jaccum._jaxpr.flow import Labels
 from jaccum._loop.backward import Backward
 from jaccum._loop.model import Model, Variant
@@ -21,10 +20,9 @@ from jaccum._loop.plan import Shape
 
 
 class Kind(enum.Enum):
-    """What a rule does beyond being linear, as a warning says it."""
+    """What a rule does beyond being linear."""
 
     NONLINEAR = "is not linear in its cotangent"
-    CLIPS_A_SUM = "clips a parameter's gradient, or by a norm over rows"
     INJECTS_MEAN = "injects a gradient of its own"
     INJECTS_ROWS = "injects a gradient for each row"
     UNCLEAR = "injects a gradient that may be a sum or a mean over rows"
@@ -67,17 +65,15 @@ def read(
     model: Model,
     summed: Collection[int] | None,
     twice: Callable[[], Variant],
-    trusted: bool,
 ) -> list[Rule]:
     """Traces each rule that lies between the loss and the shared inputs in `summed`.
 
     With `None`, it is each rule between any output and any input. `twice` traces the
-    model for twice the rows, which shows whether an injected gradient has them. A
-    model that is `trusted` is not searched for clips across rows.
+    model for twice the rows, which shows whether an injected gradient has them.
     """
     rules, evidence = [], _Evidence(model.full, summed, twice)
     # A rule is Python, and may do for a remainder what it does not for the others.
-    for shape, variant in model.variants.items():
+    for variant in model.variants.values():
         found = _cotangents(variant, summed)
         for i, (use, labels) in enumerate(found):
             kinds = {Kind.UNTRACEABLE} if labels is None else set()
@@ -89,8 +85,6 @@ def read(
                     kinds |= evidence.injection(found, i, operand, own)
                 elif not any(x.name == use.describe() and x.kinds for x in rules):
                     kinds.add(Kind.UNCLEAR)  # Or else the full one has told its kind.
-            if Kind.NONLINEAR in kinds and variant is model.full and not trusted:
-                kinds |= evidence.clipping(use, shape.rows)
             rules.append(Rule(use.describe(), frozenset(kinds)))
     return [x for x in rules if x.kinds]
 
@@ -100,7 +94,7 @@ def _cotangents(variant: Variant, summed: Collection[int] | None) -> _Found:
     inputs, outputs = range(len(program.inputs)), range(len(program.outputs))
     if summed is not None:
         inputs = {i for i, at in enumerate(variant.positions) if at in summed}
-        outputs = {i for pair in variant.term_positions() for i in pair}
+        outputs = {*variant.differentiated_positions()}
     found = []
     for use in custom.uses(program, inputs, outputs):
         try:
@@ -129,12 +123,6 @@ class _Evidence:
         except Exception:  # The model takes one number of rows alone.
             return None, []
 
-    @functools.cached_property
-    def _reach(self) -> flow.Recording:
-        first = len(self._full.positions)
-        batch = range(first, first + len(self._full.types.rows))
-        return clips.follow(self._full.traced.program, batch)
-
     def injection(self, found: _Found, i: int, operand: int, own: Labels) -> set[Kind]:
         """Tells a mean from a sum for rule `i`, by what changes with twice the rows."""
         use, (twin, others) = found[i][0], self._doubled
@@ -150,12 +138,6 @@ class _Evidence:
         differ = ours(use)[operand] != its(other)[operand]
         counts = differ or _counts_rows(own, theirs[operand])
         return _DIVIDED if counts else {Kind.INJECTS_ROWS}
-
-    def clipping(self, use: custom.Use, rows: int) -> set[Kind]:
-        with contextlib.suppress(Exception):  # Advice never breaks a call.
-            if clips.clips_across_rows(use, self._reach, rows):
-                return {Kind.CLIPS_A_SUM}
-        return set()
 
 
 def _kinds(labels: Labels) -> set[Kind]:
@@ -176,52 +158,20 @@ def _shared_injection(own: Labels, twice: Labels) -> set[Kind]:
     return {Kind.INJECTS_ROWS, Kind.UNCLEAR} if is_sum else {Kind.INJECTS_MEAN}
 
 
-def needs(
-    rules: Sequence[Rule], passes: Mapping[Shape, Backward], obstacle: str | None = None
-) -> Needs:
-    """Weighs the rules against each other, and warns where they cannot all be served.
-
-    `obstacle` is what else keeps an injected gradient from being weighed.
-    """
+def needs(rules: Sequence[Rule], passes: Mapping[Shape, Backward]) -> Needs:
+    """Weighs the rules against each other."""
     whole = frozenset().union(*(x.labels for x in passes.values() if rules))
     # The backward pass as a whole has to speak for a rule that cannot be read alone.
     instead = _kinds(whole) | ({Kind.UNCLEAR} if linearity.offsets(whole) else set())
     # It also shows what reaches no gradient that was asked for.
     possible = {*Kind} if instead - {Kind.NONLINEAR} else instead
-    possible = possible | {Kind.CLIPS_A_SUM} if instead else possible
-    by_kind: dict[Kind, str] = {}
-    for name, kinds in rules:
-        for kind in instead if Kind.UNTRACEABLE in kinds else kinds & possible:
-            by_kind.setdefault(kind, name)
-
-    def first(*kinds: Kind) -> str | None:
-        return next((f"{by_kind[k]} {k.value}" for k in kinds if k in by_kind), None)
-
-    weighed, shared = (
-        first(Kind.INJECTS_MEAN, Kind.UNKNOWN),
-        first(Kind.NONLINEAR, Kind.INJECTS_ROWS),
+    found = set[Kind]().union(
+        *(instead if Kind.UNTRACEABLE in x.kinds else x.kinds & possible for x in rules)
     )
-    problem = first(Kind.UNCLEAR)
-    if weighed and shared:
-        problem = f"{weighed}, while that of {shared}"
-    elif obstacle and Kind.INJECTS_MEAN in by_kind:
-        problem = f"{weighed}, beside {obstacle}"
-    if problem:
-        warn.warn(
-            f"The backward rule of {problem}. The microbatches' gradients may then not "
-            "add up to the whole batch's. Measure that with `jaccum.check`. Return an "
-            "auxiliary loss as a term of a `Loss`, and clip in the optimizer."
-        )
-    elif clip := first(Kind.CLIPS_A_SUM):
-        warn.warn(
-            f"The backward rule of {clip}. Each microbatch is clipped by itself, so "
-            "the gradient is not the whole batch's, as `jaccum.check` shows. Clip in "
-            'the optimizer, or make the reduction "auto". If it is meant, say so by '
-            "giving the reduction."
-        )
-    doubtful = bool(first(Kind.UNKNOWN, Kind.UNCLEAR)) and not shared
+    needs_whole_cotangent = found & {Kind.NONLINEAR, Kind.INJECTS_ROWS}
+    doubtful = bool(found & {Kind.UNKNOWN, Kind.UNCLEAR}) and not needs_whole_cotangent
     return Needs(
-        is_linear=not by_kind,
-        row_weights=Kind.INJECTS_MEAN in by_kind or doubtful,
-        injects=bool(first(Kind.INJECTS_MEAN, Kind.INJECTS_ROWS, Kind.UNCLEAR)),
+        is_linear=not found,
+        row_weights=Kind.INJECTS_MEAN in found or doubtful,
+        injects=bool(found & {Kind.INJECTS_MEAN, Kind.INJECTS_ROWS, Kind.UNCLEAR}),
     )

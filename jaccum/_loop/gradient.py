@@ -1,4 +1,4 @@
-"""A call's value and gradient: each replica's sums, and one reduction after them."""
+"""A loop's results and gradients: each replica's sums, and one reduction after them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -8,57 +8,80 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaccum._base import arrays, mapped
-from jaccum._base.types import PyTree, Total
-from jaccum._call.call import Call
+from jaccum._base.types import Axes, PyTree, Total
 from jaccum._core import row_rules, rules
 from jaccum._core.loss import Loss, refuse_terms
 from jaccum._loop import mesh, method, parameters, placement, state, summing
 from jaccum._loop import tallies as _tallies
-from jaccum._loop.backward import Gradient, Targets
+from jaccum._loop.backward import Targets
 from jaccum._loop.empties import Totals
+from jaccum._loop.loop import Loop
 from jaccum._loop.method import Problem
 from jaccum._loop.model import Replica
 from jaccum._loop.parameters import Parameter
 from jaccum._loop.penalties import Penalties
 from jaccum._loop.prepare import prepare
 from jaccum._loop.tallies import Tally, Values
+from jaccum._rows.slices import Gradient
 
 _Common = TypeVar("_Common")
 _Own = TypeVar("_Own")
 
 
+class Others(NamedTuple):
+    """The positions of the inputs that get cotangents, beside the parameters."""
+
+    shared: Sequence[int] = ()
+    rows: Sequence[int] = ()
+
+
+class Combined(NamedTuple):
+    """What the microbatches have returned, and the cotangents of the `Others`."""
+
+    loss: PyTree
+    aux: PyTree
+    state: list[Array]
+    cotangents: list[Array]
+
+
 def _sum(
-    call: Call,
+    loop: Loop,
     params: Sequence[Parameter],
+    others: Others,
     window: Mapping[int, Array] | None,
     reduce: Callable[[Problem, Totals], tuple[_Common, _Own]],
-) -> tuple[PyTree, _Common, _Own]:
-    """Sums the gradients on each replica. Returns the value, and what `reduce` made.
+) -> tuple[Combined, _Common, _Own]:
+    """Sums the gradients on each replica. Returns the results, and what `reduce` made.
 
     Args:
-        call: The arguments.
+        loop: What to run.
         params: What to differentiate.
+        others: What else to differentiate.
         window: For a call in a window, the sums that some parameters have so far.
         reduce: From a replica's totals, makes what all replicas agree on, and what each
             has of its own. `window` and the latter have a leading axis, if jaccum maps.
     """
-    parameters.warn_of_fp8_state(params)
+    count = len(params)
+    extras = (parameters.extra(i, loop.inputs.shared[i].dtype) for i in others.shared)
+    params = [*params, *extras]
     positions = [x.position for x in params]
     tables = {x.position: x.name for x in params if x.sparse}
-    targets = Targets(positions, tables, {x.position for x in params if x.keep_max})
-    prepared = prepare(call, targets, {*positions})
+    maxima = {x.position for x in params if x.keep_max}
+    prepared = prepare(loop, Targets(positions, tables, maxima, others.rows), {*positions})
     if prepared.penalties:
-        params = [*params, parameters.extra(len(prepared.inputs.shared) - 1)]
-    keeper, types = state.keeper(call, prepared.model), prepared.full.result
+        params.append(parameters.extra(len(prepared.inputs.shared) - 1, jnp.float32))
+    keeper, types = state.keeper(loop, prepared.model), prepared.full.result
 
     def on_replica(
         replica: Replica, given: Mapping[int, Array]
-    ) -> tuple[tuple[Values, list[Array], _Common], Values, _Own]:
+    ) -> tuple[tuple[Values, list[Array], list[Array], _Common], tuple[Values, list[Array]], _Own]:
         replica = replica._replace(inputs=replica.model.with_casts(replica.inputs))
-        tallies = [Tally.of(x, replica.plan) for x in types.outputs]
-        ways = [x.rule(i, prepared.passes, replica.plan) for i, x in enumerate(params)]
+        plan, axes = replica.plan, loop.joined_axes
+        tallies = [Tally.of(x, plan) for x in types.outputs]
+        ways = [x.rule(i, prepared.passes, plan) for i, x in enumerate(params)]
+        ways += [plan.along(plan.row_axes[i]) for i in others.rows]
         into = None if window is None else frozenset(given)
-        problem = Problem(call, prepared, replica, params, ways, tallies, keeper, into)
+        problem = Problem(loop, prepared, replica, params, ways, tallies, keeper, into)
         how = method.choose(problem)
         sums = [
             given[i] if i in given else way.start(like)
@@ -68,19 +91,19 @@ def _sum(
         if prepared.penalties:
             totals = _with_penalties(prepared.penalties, problem, totals)
         with jax.named_scope("jaccum.reduce"):
-            common, own = reduce(problem, totals)
-            values, own_values = _tallies.finish(tallies, totals.outputs, replica.axes)
-            new = keeper.finish(replica.inputs.state, totals.state, replica.axes)
-        return (values, new, common), own_values, own
+            common, own = reduce(problem, totals._replace(grads=totals.grads[:count]))
+            values, own_values = _tallies.finish(tallies, totals.outputs, axes)
+            new = keeper.finish(replica.inputs.state, totals.state, axes)
+            shared = mapped.psum(totals.grads[count:][: len(others.shared)], axes)
+        by_row = zip(ways[len(params) :], totals.grads[len(params) :], strict=True)
+        rows = [way.finish(total, jnp.ones(())) for way, total in by_row]
+        return (values, new, shared, common), (own_values, rows), own
 
-    (values, new, common), own_values, own = mesh.run(
-        call.replicas, prepared, on_replica, window or {}
+    (values, new, shared, common), (own_values, rows), own = mesh.run(
+        loop.replicas, prepared, on_replica, window or {}
     )
     loss, aux = types.with_values(values | own_values)
-    value = [loss]
-    value += [] if call.settings.state_argnum is None else [call.state_tree(new)]
-    value += [aux] if call.settings.has_aux else []
-    return tuple(value) if len(value) > 1 else loss, common, own
+    return Combined(loss, aux, new, [*shared, *rows]), common, own
 
 
 def _with_penalties(penalties: Penalties, problem: Problem, totals: Totals) -> Totals:
@@ -96,8 +119,14 @@ def _with_penalties(penalties: Penalties, problem: Problem, totals: Totals) -> T
     return totals._replace(grads=list(added.values()))
 
 
-def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
-    params, replicas = parameters.find(call), call.replicas
+def sums_of(
+    loop: Loop, params: Sequence[Parameter], others: Others = Others()  # noqa: B008 - immutable.
+) -> tuple[Combined, list[Gradient]]:
+    """The results, and the gradients for `finish`.
+
+    A dense sum is still each replica's own, where the caller has mapped over them.
+    """
+    replicas = loop.replicas
 
     def reduce(
         problem: Problem, totals: Totals
@@ -105,67 +134,64 @@ def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
         joined, unjoined = {}, {}
         parts = zip(params, problem.rules, totals.grads, strict=False)
         for i, (x, rule, total) in enumerate(parts):
-            axes = replicas.axes
-            if isinstance(rule, rules.Sum):
-                total = placement.reduce_scatter(total, x.place.spec, replicas.bound)
-                axes = replicas.mapped
-                if x.place.spans(axes):  # It is summed outside, into its sharding.
-                    unjoined[i] = total
-                    continue
-            total = rule.join(total, axes) if axes else total
-            joined[i] = x.cast(rule.finish(total, jnp.ones(())))
+            axes = replicas.mapped if x.is_summed else replicas.axes
+            if x.is_summed and x.place.spans(axes):  # It is summed into its sharding.
+                unjoined[i] = total
+            else:
+                total = rule.join(total, axes) if axes else total
+                joined[i] = rule.finish(total, jnp.ones(()))
         return joined, unjoined
 
-    value, grads, stacks = _sum(call, params, None, reduce)
+    combined, grads, stacks = _sum(loop, params, others, None, reduce)
     for i, stack in stacks.items():
-        total = placement.sum_replicas(stack, params[i].place, replicas.mapped)
-        grads[i] = params[i].cast(total)
-    placed = [
-        x.place.put(grad) if isinstance(grad := grads[i], Array) else grad
-        for i, x in enumerate(params)
-    ]
-    return value, parameters.tree(call, params, placed)
+        grads[i] = placement.sum_replicas(stack, params[i].place, replicas.mapped)
+    return combined, [grads[i] for i in range(len(params))]
+
+
+@jax.named_scope("jaccum.reduce")
+def finish(x: Parameter, total: Gradient, bound: Axes) -> Gradient:
+    """Adds up the replicas' dense sums, and gives a gradient its dtype and place."""
+    if not isinstance(total, Array):
+        return x.cast(total)
+    if x.is_summed:
+        total = placement.reduce_scatter(total, x.place.spec, bound)
+    return x.place.put(total.astype(x.grad_dtype))
 
 
 class Added(NamedTuple):
-    """A call whose gradient has not crossed replicas.
+    """Gradients that have not crossed replicas, by the parameter's number.
 
-    Where `axis_name` is an axis of the mesh, all but `value` have a leading axis with
-    an entry for each replica.
+    Where `axis_name` is an axis of the mesh, all have a leading axis with an entry for
+    each replica.
 
     Attributes:
-        value: As from `value_and_grad`, over all replicas.
-        sums: For each leaf of argument 0: its sum, with the replica's gradient added
-            times its weight. That is 1 for a summed loss, and a bad one adds nothing.
-        grads: For each leaf that was differentiated and had no sum, its gradient.
+        sums: A window's, with the replica's gradients added times their weight. That is
+            1 for a summed loss, and a bad one adds nothing.
+        grads: The gradients that had no sum. They are divided by that weight, unless it
+            is 0.
         loss: The replica's own.
     """
 
-    value: PyTree
-    sums: list[Array | None]
-    grads: list[Gradient | None]
+    sums: dict[int, Array]
+    grads: dict[int, Gradient]
     loss: Loss
 
 
 def add_to(
-    call: Call, params: Sequence[Parameter], sums: Sequence[Array | None]
-) -> Added:
-    """Adds a call's gradient to `sums`, a list like the leaves of argument 0.
+    loop: Loop,
+    params: Sequence[Parameter],
+    sums: Mapping[int, Array],
+    others: Others = Others(),  # noqa: B008 - immutable.
+) -> tuple[Combined, Added]:
+    """Adds the loop's gradients to the `sums` that some of the parameters have.
 
     A sparse or `keep_max` leaf has no use for one: its gradient comes back.
     """
     # A batch that the replicas do not divide is run by all of them together.
-    together = call.replicas.unbound != call.replicas.mapped
-    window = {
-        i: total
-        for i, x in enumerate(params)
-        if (total := sums[x.leaf]) is not None
-        if not (x.sparse or x.keep_max or together)
-    }
+    together = loop.replicas.unbound != loop.replicas.mapped
+    window = {i: x for i, x in sums.items() if params[i].is_summed and not together}
 
-    def own_results(
-        problem: Problem, totals: Totals
-    ) -> tuple[None, tuple[dict[int, Array], dict[int, Gradient], Loss]]:
+    def own_results(problem: Problem, totals: Totals) -> tuple[None, Added]:
         if len(problem.terms) > 1:
             refuse_terms(len(problem.terms), "weight")
         tally, running = problem.tallies[0], totals.outputs[0]
@@ -173,27 +199,21 @@ def add_to(
         # One replica's bad weight has kept every replica's gradient out.
         total = mapped.psum(running.weight, problem.replica.axes)
         weight = arrays.nan_if(~jnp.isfinite(total), running.weight)
-        loss = Loss(
-            own.value if isinstance(own, Loss) else own, weight, tally.like.rule
-        )
+        value = own.value if isinstance(own, Loss) else own
 
         def gradient(i: int, total: Total) -> Gradient:
-            grad, divides = (
-                problem.rules[i].finish(total, weight),
-                not params[i].keep_max,
-            )
-            return params[i].cast(
-                row_rules.divide(grad, weight) if is_mean and divides else grad
-            )
+            grad = problem.rules[i].finish(total, weight)
+            divides = is_mean and not params[i].keep_max
+            return params[i].cast(row_rules.divide(grad, weight) if divides else grad)
 
-        grads = {
-            i: gradient(i, x) for i, x in enumerate(totals.grads) if i not in window
-        }
-        return None, ({i: totals.grads[i] for i in window}, grads, loss)
+        rest = enumerate(totals.grads)
+        return None, Added(
+            {i: totals.grads[i] for i in window},
+            {i: gradient(i, x) for i, x in rest if i not in window},
+            Loss(value, weight, tally.like.rule),
+        )
 
-    value, _, (added, grads, loss) = _sum(call, params, window, own_results)
+    combined, _, (added, grads, loss) = _sum(loop, params, others, window, own_results)
     if together:
-        grads, loss = mesh.on_first_replica(call.replicas, (grads, loss))
-    new = dict(enumerate(sums)) | {params[i].leaf: x for i, x in added.items()}
-    grads = parameters.by_leaf(call, params, [*map(grads.get, range(len(params)))])
-    return Added(value, list(new.values()), grads, loss)
+        grads, loss = mesh.on_first_replica(loop.replicas, (grads, loss))
+    return combined, Added({**sums, **added}, grads, loss)

@@ -15,13 +15,15 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Axes, PyTree
-from jaccum._call.call import Call, Inputs
+from jaccum._call.call import Inputs
+from jaccum._loop.loop import Loop
 from jaccum._core import rules
 from jaccum._loop import (
     adders,
     custom_rules,
     empties,
     fold,
+    forward,
     mesh,
     penalties,
     seeds,
@@ -31,7 +33,7 @@ from jaccum._loop import tallies as _tallies
 from jaccum._loop.backward import Backward, Targets
 from jaccum._loop.custom_rules import Rule
 from jaccum._loop.model import Model, Replica
-from jaccum._loop.outputs import Output
+from jaccum._loop.results import Output
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.prepare import prepare
 from jaccum._loop.summing import product
@@ -39,38 +41,36 @@ from jaccum._loop.tallies import Running, Tally, Values
 from jaccum._rows import slices
 
 
-def evaluate(call: Call, own_backward: bool = True) -> PyTree:
-    """Without `own_backward`, JAX differentiates the loop, in forward mode too."""
-    floats = {i for i, x in enumerate(call.inputs.shared) if checks.is_inexact_array(x)}
-    prepared = prepare(call, None, floats)
+def evaluate(loop: Loop, own_backward: bool = True) -> PyTree:
+    """The combined `aux` of the loop's results.
+
+    Without `own_backward`, JAX differentiates the loop, in forward mode too.
+    """
+    given, replicas = loop.inputs.shared, loop.replicas
+    floats = {i for i, x in enumerate(given) if checks.is_inexact_array(x)}
+    prepared = prepare(loop, None, floats)
     # Replicas add up an input's cotangents in its own dtype. So a narrow one has a
     # float32 twin, which nothing reads, and which takes the cotangents for it.
-    shared = [*call.inputs.shared, *prepared.inputs.shared[len(call.inputs.shared) :]]
+    shared = [*given, *prepared.inputs.shared[len(given) :]]
     twins = {
         i: x.astype(jnp.float32)
         for i, x in enumerate(shared)
-        if call.replicas.axes and checks.is_inexact_array(x) and x.dtype.itemsize < 4
+        if own_backward and replicas.axes and checks.is_inexact_array(x) and x.dtype.itemsize < 4
     }
-    twins = mapped.vary(twins, mapped.checked(call.replicas.bound))
-    loop = _Loop(
-        prepared.model,
-        call.replicas.axes,
-        prepared.rules,
-        call.settings.optimize,
-        [*twins],
-    )
+    twins = mapped.vary(twins, mapped.checked(replicas.bound))
+    own = _Differentiable(prepared.model, replicas.axes, prepared.rules, loop.optimize, [*twins])
     inputs = prepared.inputs._replace(shared=[*prepared.inputs.shared, *twins.values()])
 
     def on_replica(replica: Replica, _: None) -> tuple[Values, Values, None]:
-        differentiable = jax.custom_vjp(loop.run)
-        differentiable.defvjp(loop.forward, loop.backward, symbolic_zeros=True)
-        run = differentiable if own_backward else loop.run
+        differentiable = jax.custom_vjp(own.run)
+        differentiable.defvjp(own.forward, own.backward, symbolic_zeros=True)
+        run = differentiable if own_backward else own.run
         totals = run(replica.plan, replica.inputs)
-        return *_tallies.finish(loop.tallies(replica.plan), totals, replica.axes), None
+        return *_tallies.finish(own.tallies(replica.plan), totals, loop.joined_axes), None
 
     prepared = prepared._replace(inputs=inputs)
-    common, own, _ = mesh.run(call.replicas, prepared, on_replica, None)
-    return prepared.model.full.traced.types().with_values(common | own)[1]
+    common, rows, _ = mesh.run(replicas, prepared, on_replica, None)
+    return prepared.model.full.traced.types().with_values(common | rows)[1]
 
 
 class _Saved(NamedTuple):
@@ -84,7 +84,7 @@ class _Saved(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loop:
+class _Differentiable:
     """One replica's loop. It outlives the caller's trace, and so holds no array.
 
     Attributes:
@@ -106,14 +106,10 @@ class _Loop:
         return self.model.with_casts(inputs._replace(shared=own))
 
     def run(self, plan: Plan, inputs: Inputs) -> list[Running]:
-        tallies, inputs = self.tallies(plan), self._for_model(inputs)
+        def run(inputs: Inputs, shape: Shape, _: object) -> tuple[list[Output], list[Array]]:
+            return self.model.forward[shape](inputs).outputs, []
 
-        def step(totals: list[Running], shape: Shape, number: Array) -> list[Running]:
-            result = self.model.forward[shape](fold.take(plan, inputs, shape, number))
-            added = zip(tallies, totals, result.outputs, strict=True)
-            return [tally.add(total, x, number) for tally, total, x in added]
-
-        return fold.fold(plan, step, [tally.start() for tally in tallies])
+        return forward.totals(plan, self._for_model(inputs), run, self.tallies(plan), [])
 
     def forward(self, plan: Plan, given: PyTree) -> tuple[list[Running], _Saved]:
         shared, rows = (
@@ -196,7 +192,8 @@ class _Loop:
         if self.optimize:
             add, weighs = adders.AddInside(ways, model, range(count)), needs.row_weights
         else:
-            add, weighs = adders.AddAfter(ways), all(x.rule == "mean" for x in likes)
+            are_means = all(x.rule == "mean" for x in likes)
+            add, weighs = adders.AddAfter(ways), are_means or needs.row_weights
         seed = seeds.by_rows if weighs else seeds.as_whole_batch
 
         def step(sums: list[Array], shape: Shape, number: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from jaccum._base.types import Axes
 from jaccum._call.call import Inputs
 from jaccum._jaxpr import casts, effects, jaxprs
 from jaccum._jaxpr.jaxprs import Program
-from jaccum._loop.outputs import Result
+from jaccum._loop.results import Result
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.views import View
 
@@ -56,11 +56,18 @@ class Variant(NamedTuple):
         shared = (inputs.shared[i] for i in self.positions)
         return [*shared, *inputs.rows, *inputs.keys, *inputs.state]
 
-    def term_positions(self) -> list[tuple[int, int]]:
-        """Where each term's value and weight are, among the program's outputs."""
+    def _numbered(self) -> Result:
         structure = self.traced.structure
-        terms = structure.unflatten(range(structure.num_leaves)).terms
-        return [(x.value, x.weight) for x in terms]
+        return structure.unflatten(range(structure.num_leaves))
+
+    def weight_positions(self) -> list[int]:
+        """Where the terms' weights are, among the program's outputs."""
+        return jax.tree.leaves([x.weight for x in self._numbered().terms])
+
+    def differentiated_positions(self) -> list[int]:
+        result = self._numbered()
+        terms = [(x.value, x.weight) for x in result.terms]
+        return jax.tree.leaves([x.value for x in result.seeds] or terms)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,11 +10,10 @@ from collections.abc import Hashable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Axes
-from jaccum._call.call import Call
 from jaccum._jaxpr import localize
 
 
@@ -61,7 +60,7 @@ class Place:
         return arrays.to_memory(self.shard(x), self.space)
 
 
-def of(name: str, param: Array, given: object, call: Call) -> Place:
+def of(name: str, param: Array, given: object, mesh: AbstractMesh) -> Place:
     """The place in `grad_sharding`, or else the parameter's own."""
     space = jax.typeof(param).memory_space
     if given is None:
@@ -82,7 +81,6 @@ def of(name: str, param: Array, given: object, call: Call) -> Place:
         if not isinstance(given, NamedSharding):
             return Place(None, space)
         given = given.spec
-    mesh = call.replicas.mesh
     _check(name, param, given, dict(mesh.shape))
     return Place(
         None if mesh.empty else NamedSharding(mesh, given), space, is_given=True

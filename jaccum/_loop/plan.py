@@ -11,6 +11,7 @@ one device, and within a replica, there is one shard, and the slices are contigu
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jax import Array, lax
 
 from jaccum._base import arrays
 from jaccum._base.types import Axes, Shaped
-from jaccum._call.call import Call
+from jaccum._call.replicas import Replicas
 from jaccum._core import rules
 
 
@@ -126,33 +127,34 @@ class Rows(rules.Rule):
         return self._flat(total)
 
 
-def consecutive(call: Call) -> Plan:
-    """Splits the rows of one replica."""
-    rows = call.num_rows // call.replicas.count(call.replicas.mapped)
-    limit = min(rows, call.settings.microbatch_size or rows)
-    fitting = (n for n in _shard_counts(call) if rows % n == 0 and n <= limit)
-    shards = max(fitting, default=1)
-    return Plan(shards, rows // shards, limit // shards, tuple(call.row_axes))
+def consecutive(
+    given: Sequence[Array], row_axes: Sequence[int], size: int | None, replicas: Replicas
+) -> Plan:
+    """Splits one replica's rows of some arrays into microbatches of at most `size`."""
+    rows = given[0].shape[row_axes[0]] // replicas.count(replicas.mapped)
+    limit, known = min(rows, size or rows), known_shards(given, row_axes, replicas)
+    counts = (known * n for n in _hidden_shards(replicas))
+    shards = max((n for n in counts if rows % n == 0 and n <= limit), default=1)
+    return Plan(shards, rows // shards, limit // shards, tuple(row_axes))
 
 
-def known_shards(call: Call) -> int:
+def known_shards(
+    given: Sequence[Array], row_axes: Sequence[int], replicas: Replicas
+) -> int:
     """How many ways Explicit axes shard one replica's rows."""
-    rows, replicas = zip(call.inputs.rows, call.row_axes, strict=True), call.replicas
+    rows = zip(given, row_axes, strict=True)
     named = ({*arrays.sharded_over(x)[axis]} - {*replicas.mapped} for x, axis in rows)
     return math.lcm(*(replicas.count(tuple(names)) for names in named))
 
 
-def _shard_counts(call: Call) -> set[int]:
-    """The numbers of shards that the rows may be in.
+def _hidden_shards(replicas: Replicas) -> set[int]:
+    """The numbers of shards that Auto axes may put the rows in.
 
     An Auto axis does not show whether it shards them. A view with more shards than
     there are moves nothing either, so every combination of Auto axes is a candidate.
     """
-    mesh = call.replicas.mesh
-    within_replica = call.replicas.mapped or {*call.settings.axes} & {*mesh.manual_axes}
+    mesh = replicas.mesh
+    within_replica = replicas.mapped or {*replicas.bound} & {*mesh.manual_axes}
     sizes = [] if within_replica else [mesh.shape[axis] for axis in mesh.auto_axes]
-    return {
-        known_shards(call) * math.prod(some)
-        for n in range(len(sizes) + 1)
-        for some in itertools.combinations(sizes, n)
-    }
+    counts = range(len(sizes) + 1)
+    return {math.prod(x) for n in counts for x in itertools.combinations(sizes, n)}

@@ -1,15 +1,17 @@
-"""All that a call traces before it runs: the model, its derivative and its rules."""
+"""All that a loop traces before it runs: the model, its derivative and its rules."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+from jax import lax
 
 from jaccum._base import mapped
 from jaccum._base.types import Axes
-from jaccum._call.call import Call, Inputs
-from jaccum._loop import advice, by_length, custom_rules, penalties, views
+from jaccum._call.call import Inputs
+from jaccum._loop.loop import Loop
+from jaccum._loop import custom_rules, penalties, views
 from jaccum._loop import plan as _plan
 from jaccum._loop.backward import Backward, Targets
 from jaccum._loop.custom_rules import Rule
@@ -23,10 +25,10 @@ _T = TypeVar("_T")
 
 
 class Prepared(NamedTuple):
-    """A call that is ready to run.
+    """A loop that is ready to run.
 
     Attributes:
-        inputs: The call's, with the arrays that `fun` closes over among the shared.
+        inputs: The loop's, with the arrays that its body closes over among the shared.
         passes: For each shape, the derivative, if its targets were known.
         penalties: What is differentiated after the loop. Its taps are the last target.
         rules: The custom derivative rules that may not be linear.
@@ -45,66 +47,55 @@ class Prepared(NamedTuple):
         return self.passes[self.plan.shapes[0]]
 
 
-def prepare(call: Call, targets: Targets | None, varied: Collection[int]) -> Prepared:
-    """Plans and traces a call. The shared inputs in `varied` may be differentiated."""
-    plan, replicas, trim = _plan.consecutive(call), call.replicas, call.settings.trim
-    plan = plan if trim is None else by_length.trimmed(call, trim, plan)
-    inputs = vary(call.inputs, varied, replicas.bound)
-    is_split = advice.is_split(call, plan)
+def prepare(loop: Loop, targets: Targets | None, varied: Collection[int]) -> Prepared:
+    """Traces a loop. The shared inputs in `varied` may be differentiated."""
+    plan, replicas = loop.plan, loop.replicas
+    inputs = vary(loop.inputs, varied, replicas.bound)
+    count = plan.count * replicas.count(replicas.mapped) * lax.axis_size(replicas.bound)
 
     errors = []
     for view in views.candidates(replicas):
         try:
-            tracing, prepared = _trace(call, inputs, plan, view, targets)
+            tracing, prepared = _trace(loop, inputs, plan, view, targets)
         except Warning:
             raise
         except Exception as error:
             errors.append(error)
             continue
         model, passes = prepared.model, prepared.passes
-        advice.warn_of_slips(call, plan, model, tracing.changed)
-        if (
-            call.settings.optimize
-            and is_split
-            and custom_rules.may_matter(model, passes)
-        ):
+        if loop.reads_rules and count > 1 and custom_rules.may_matter(model, passes):
             twice = functools.partial(tracing.variant, Shape(2 * plan.size))
             summed = None if targets is None else targets.summed
-            trusted = call.settings.reduction_is_given
-            read = functools.partial(custom_rules.read, model, summed, twice, trusted)
+            read = functools.partial(custom_rules.read, model, summed, twice)
             prepared = prepared._replace(rules=_as_mapped(view, read))
         return prepared
 
     def failure(view: View, plan: Plan) -> Exception | None:
         try:
-            _trace(call, inputs, plan, view, targets)
+            _trace(loop, inputs, plan, view, targets)
         except Exception as error:
             return error
         return None
 
     # The second view is the caller's own mesh, so its error is the easiest to read.
     error = errors[min(1, len(errors) - 1)]
-    cause = _blame_split(error, call, plan, failure)
+    cause = _blame_split(error, loop, plan, failure)
     if isinstance(cause, str):
         raise ValueError(f"{cause}\nJAX says: {error}") from error
-    for name in advice.unsplit_arguments(call).values() if is_split else ():
-        cause.add_note(
-            f"{name} has the batch's {call.num_rows} rows, but is not split. If it "
-            "belongs to the batch, name its argument in `batch_argnums`."
-        )
     raise cause
 
 
 def _trace(
-    call: Call, inputs: Inputs, plan: Plan, view: View, targets: Targets | None
+    loop: Loop, inputs: Inputs, plan: Plan, view: View, targets: Targets | None
 ) -> tuple[Tracing, Prepared]:
     def trace() -> tuple[Tracing, Prepared]:
-        tracing = Tracing(call, inputs, plan, view)
+        tracing = Tracing(loop, inputs, plan, view)
         dense = {*range(len(inputs.shared))} - {*(targets.tables if targets else ())}
-        hoists = call.settings.optimize and plan.count > 1
+        hoists = loop.optimize and plan.count > 1
         model = tracing.model(dense if hoists else None)
         given, own, found = tracing.snapshot(), targets, None
-        if hoists and targets and call.settings.transform is None:
+        is_seeded = bool(model.full.traced.types().seeds)
+        if hoists and targets and not (loop.transform or is_seeded):
             found = penalties.split_off(model, targets)
         if found and targets:
             model, own = found.model, targets.also(len(given.shared))
@@ -145,29 +136,30 @@ def _as_mapped(view: View, trace: Callable[[], _T]) -> _T:
 
 def _blame_split(
     error: Exception,
-    call: Call,
+    loop: Loop,
     plan: Plan,
     failure: Callable[[View, Plan], Exception | None],
 ) -> str | Exception:
     """Explains an `error` that the split has caused, or gives `fun`'s own."""
-    mesh, _, unbound, axes, _ = replicas = call.replicas
+    mesh, _, unbound, axes, _ = replicas = loop.replicas
+    rows = loop.inputs.rows[0].shape[plan.row_axes[0]]
     is_unbound = unbound != axes and isinstance(error, NameError)
     if is_unbound and not failure(View(mesh, unbound), plan):
         count = replicas.count(unbound)
         return (
             f"`fun` communicates over {unbound}, but {count} replicas cannot share "
-            f"{call.num_rows} rows equally, so it runs without them. Pad the batch to "
+            f"{rows} rows equally, so it runs without them. Pad the batch to "
             f"a multiple of {count} rows, and mask the padding."
         )
-    shards = _plan.known_shards(call)
+    shards = _plan.known_shards(loop.inputs.rows, plan.row_axes, replicas)
     if not axes and plan.shards >= shards:
         return error
-    unsplit = Plan(1, call.num_rows, call.num_rows, plan.row_axes)
+    unsplit = Plan(1, rows, rows, plan.row_axes)
     found = failure(View(mesh, axes, mesh if axes else None), unsplit)
     if found is None and plan.shards < shards:
         return (
             f"`fun` needs its rows sharded {shards} ways, but microbatch_size is "
-            f"{call.settings.microbatch_size}. Make that at least {shards}, or pass "
+            f"{plan.size * plan.shards}. Make that at least {shards}, or pass "
             "`axis_name`, which makes it the size on each replica."
         )
     if isinstance(found, views.MapsAxis):

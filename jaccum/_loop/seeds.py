@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaccum._core import rules
 from jaccum._core.loss import slopes
 from jaccum._loop.backward import Cotangents
-from jaccum._loop.outputs import Output
+from jaccum._loop.results import Output
 from jaccum._loop.weights import Whole
 
 

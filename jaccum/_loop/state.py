@@ -10,7 +10,7 @@ from jax import Array
 
 from jaccum._base import arrays, checks, jit, mapped
 from jaccum._base.types import Axes, Shaped, Total
-from jaccum._call.call import Call
+from jaccum._loop.loop import Loop
 from jaccum._core import rules
 from jaccum._jaxpr import flow, jaxprs
 from jaccum._jaxpr.flow import Labels
@@ -138,29 +138,13 @@ class Keeper(NamedTuple):
         return [how.finish(x, total, axes) for how, x, total in parts]
 
 
-def rules_of(call: Call, types: Sequence[Shaped]) -> list[str | None]:
-    """The entry in `state_reduction` for each of the state's arrays."""
-    given, state = call.settings.state_reduction, call.state
-    chosen = checks.broadcast_prefix("state_reduction", given, "state", state)
-    names = checks.leaf_names("state", state)
-    leaves = zip(names, jax.tree.leaves(state), chosen, strict=True)
-    named = [(name, rule) for name, x, rule in leaves if jit.is_data(x)]
-    found = []
-    for (name, rule), x in zip(named, types, strict=True):
-        if rule == "mean" and not jnp.issubdtype(x.dtype, jnp.inexact):
-            rule = None
-        is_number = jnp.issubdtype(x.dtype, jnp.number)
-        if rule and not (is_number or (x.dtype == bool and rule != "sum")):
-            raise TypeError(
-                f"{name} is an array of dtype {x.dtype}, which has no {rule!r}. Give "
-                "it None in `state_reduction`."
-            )
-        found.append(rule)
-    return found
+def keeper(loop: Loop, model: Model) -> Keeper:
+    types = model.full.types.state
+    carried = range(len(types)) if loop.carry_state else _keys(model)
 
+    def keep(i: int, rule: str | None) -> _Carried | _Combined:
+        has_mean = jnp.issubdtype(types[i].dtype, jnp.inexact)
+        rule = None if rule == "mean" and not has_mean else rule
+        return (_Carried if i in carried else _Combined)(rule)
 
-def keeper(call: Call, model: Model) -> Keeper:
-    found = rules_of(call, model.full.types.state)
-    carried = range(len(found)) if call.settings.carry_state else _keys(model)
-    kept = [(_Carried if i in carried else _Combined)(x) for i, x in enumerate(found)]
-    return Keeper(model, kept)
+    return Keeper(model, [keep(*x) for x in enumerate(loop.state_rules)])

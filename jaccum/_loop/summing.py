@@ -13,6 +13,7 @@ from jaccum._loop.backward import Backward
 from jaccum._loop.empties import Guard, Totals
 from jaccum._loop.model import Replica
 from jaccum._loop.plan import Shape
+from jaccum._loop.results import Output
 from jaccum._loop.seeds import Seeding
 from jaccum._loop.state import Keeper
 from jaccum._loop.tallies import Running, Tally
@@ -23,7 +24,7 @@ class Method(NamedTuple):
     """The parts of the loop that have more than one form. `method.choose` picks them.
 
     Attributes:
-        wholes: Each term over the whole batch, given the totals so far.
+        wholes: Each term over the whole batch, given the totals so far and a microbatch's terms.
         seed: Shares out a microbatch's weight between cotangents and a factor.
         scale: From the first term and a gradient's factor, the weight to add it with.
         guard: Keeps an empty microbatch out of the sums.
@@ -32,7 +33,7 @@ class Method(NamedTuple):
         finish: Makes the sums whole after the loop, given the outputs' totals.
     """
 
-    wholes: Callable[[list[Running]], list[Whole]]
+    wholes: Callable[[list[Running], list[Output]], list[Whole]]
     seed: Seeding
     scale: Callable[[Whole, Array | None], Array | None]
     guard: Guard
@@ -68,8 +69,9 @@ def run(
         added = zip(tallies, totals.outputs, outputs, strict=True)
         running = [tally.add(total, x, number) for tally, total, x in added]
 
-        wholes = method.wholes(running[:count])
-        shares = guard.mute(seeds.shares(outputs[:count], wholes), number)
+        wholes = method.wholes(running[:count], result.terms)
+        given = [(x.cotangent,) for x in result.seeds]
+        shares = guard.mute(given or seeds.shares(outputs[:count], wholes), number)
         seeded = method.seed(shares, replica.share_of_rows(shape))
         weight = product(seeded.factor, guard.keep(result.terms, number))
         weight = method.scale(wholes[0], weight)

@@ -9,7 +9,7 @@ from jax import Array
 from jaccum._base.types import Axes, Total
 from jaccum._core import rules
 from jaccum._core.loss import Loss
-from jaccum._loop.outputs import Output
+from jaccum._loop.results import Output
 from jaccum._loop.plan import Plan
 
 Values = dict[int, Array | Loss]
@@ -51,7 +51,7 @@ class Tally:
         weight = x.weight if x.rule == "mean" else None
         return Running(
             self.rule.add(running.total, x.value, weight, number),
-            _WEIGHTS.add(running.weight, x.weight, None),
+            _WEIGHTS.add(running.weight, x.weight if x.count is None else x.count, None),
         )
 
     def finish(self, running: Running, axes: Axes) -> Array | Loss:

@@ -1,4 +1,4 @@
-"""Tracing `fun`, once for each shape of microbatch.
+"""Tracing a loop's body, once for each shape of microbatch.
 
 The loop needs it forwards, backwards and without its side effects. All three come from
 the one trace, so Python sees no more calls than there are shapes.
@@ -16,53 +16,24 @@ from jaccum._base import arrays
 from jaccum._call.call import Call, Change, Inputs
 from jaccum._jaxpr import casts, jaxprs
 from jaccum._jaxpr.jaxprs import Program, Structure
-from jaccum._loop import outputs
+from jaccum._loop import results
+from jaccum._loop.loop import Loop
 from jaccum._loop.model import Model, Traced, Variant
-from jaccum._loop.outputs import Result
+from jaccum._loop.results import Result
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.views import View
 
 
-def trace_with_changes(
-    trace: Callable[..., tuple[Program, Structure]],
-    run: Callable[[Inputs], tuple[object, list[Change]]],
-    types: Inputs,
-) -> tuple[Program, Structure, str | None]:
-    """The program of `run`'s result, and an argument that it changes in place."""
-    replaced: list[tuple[str, int]] = []
-
-    def traced(inputs: Inputs) -> tuple[object, list[Array]]:
-        result, changes = run(inputs)
-        leaves = jax.tree.leaves(inputs)
-        for name, old, _ in changes:
-            replaced.append((name, [x is old for x in leaves].index(True)))
-        return result, [new for *_, new in changes]
-
-    program, both = trace(traced, types)
-    structure = both.children()[0]
-    count = structure.num_leaves
-    # Flax's transforms write every array back, changed or not.
-    changed = (
-        name
-        for i, (name, position) in enumerate(replaced)
-        if jaxprs.source(program, count + i) != position
-    )
-    results = program._replace(outputs=program.outputs[:count])
-    return results, structure, next(changed, None)
-
-
 class Tracing:
-    """Traces one call's `fun` under one view.
+    """Traces one loop's body under one view.
 
     Attributes:
-        inputs: The call's, with the arrays that `fun` closes over among the shared.
-        changed: The name of an argument that `fun` has changed in place, if any.
+        inputs: The loop's, with the arrays that the body closes over among the shared.
     """
 
-    def __init__(self, call: Call, inputs: Inputs, plan: Plan, view: View) -> None:
-        self._call, self._plan, self._view = call, plan, view
+    def __init__(self, loop: Loop, inputs: Inputs, plan: Plan, view: View) -> None:
+        self._loop, self._plan, self._view = loop, plan, view
         self.inputs = inputs._replace(shared=list(inputs.shared))
-        self.changed: str | None = None
         self._given = len(inputs.shared)
         self._state = list(map(view.type_of, inputs.state))
 
@@ -79,7 +50,7 @@ class Tracing:
         variants = {full: first} | {shape: self.variant(shape) for shape in others}
         for shape in others:
             own = variants[shape].traced.types()
-            outputs.check_shapes(first.traced.types(), own, shape.cut)
+            results.check_shapes(first.traced.types(), own, shape.cut)
         found: dict[int, set[str]] = {}
         for x in () if cast_once is None else variants.values():
             wanted = zip(x.positions, casts.wanted(x.traced.program), strict=False)
@@ -88,34 +59,19 @@ class Tracing:
                 if dtypes and allowed and arrays.is_on_device(self.inputs.shared[i]):
                     found.setdefault(i, set()).update(dtypes)
         shared = list(map(self._view.type_of, self.inputs.shared))
-        # A new call would hide what `microbatch` differentiates in `fun`'s closure.
-        again = self._call_again if self._call.settings.has_loss else None
+        again = self._call_again if self._loop.can_retrace else None
         return Model(self._view, variants, shared, found, again)
 
     def _call_again(self, shape: Shape, inputs: Inputs, _: Collection[int]) -> Result:
-        return self._call_fun(shape, inputs)[0]
+        return self._body(shape, inputs)
 
-    def _call_fun(self, shape: Shape, inputs: Inputs) -> tuple[Result, list[Change]]:
+    def _body(self, shape: Shape, inputs: Inputs) -> Result:
         shared = self._plan.cut("shared", inputs.shared, shape)
-        try:
-            returned, changes = self._call.run(inputs._replace(shared=shared))
-        except Exception as error:
-            if not shape.cut or isinstance(error, Warning):
-                raise
-            raise ValueError(
-                "`fun` cannot be traced once `trim` has cut "
-                f"{self._plan.describe(shape)}. If that is too much or too little, "
-                "name the axes of the positions in `Trim(..., axes=...)`. Other "
-                "arguments are not cut: slice a table of positions to the length of "
-                f"the rows.\nThe error is: {error}"
-            ) from error
-        rows = shape.rows * self._plan.shards
-        return outputs.read(self._call, returned, rows), changes
+        return self._loop.body(inputs._replace(shared=shared), shape)
 
     def variant(self, shape: Shape) -> Variant:
-        types, run = self._types(shape), functools.partial(self._call_fun, shape)
-        program, structure, changed = trace_with_changes(self._view.trace, run, types)
-        self.changed = self.changed or changed
+        types = self._types(shape)
+        program, structure = self._view.trace(functools.partial(self._body, shape), types)
         closed = {k: x for k, x in program.constants.items() if isinstance(x, Array)}
         program = Program(
             [*closed, *program.inputs],

@@ -4,6 +4,7 @@ They are known before any gradient is made, from a pass of their own. Where they
 from masks, JAX removes the model from that pass.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Hashable, Sequence
@@ -18,9 +19,10 @@ from jaccum._base.types import Axes, Total
 from jaccum._core import rules
 from jaccum._core.loss import is_weightless
 from jaccum._jaxpr import effects
-from jaccum._loop import fold
+from jaccum._call.call import Inputs
+from jaccum._loop import forward, results
 from jaccum._loop.model import Model, Replica, Traced
-from jaccum._loop.outputs import Output, Result
+from jaccum._loop.results import Output, Result
 from jaccum._loop.plan import Shape
 from jaccum._loop.state import Keeper
 from jaccum._loop.tallies import Running, Tally
@@ -64,58 +66,45 @@ def everywhere(flags: Array, axes: Axes) -> Array:
     return mapped.psum((~flags).astype(jnp.int32), axes) == 0 if axes else flags
 
 
-def can_survey(model: Model) -> bool:
+def can_total_first(model: Model) -> bool:
     """Whether a pass without side effects finds the weights that the loop will.
 
     It would repeat a callback that brings data, and miss a write to a `jax.Ref`.
     """
     if not any(map(effects.has_effects, model.programs)):
         return True
-    weights = [at for _, at in model.full.term_positions()]
+    weights = model.full.weight_positions()
     return not effects.reads_own_writes(model.full.traced.program, weights) and not any(
         effects.calls_back(effects.silence(x)) for x in model.programs
     )
 
 
-def _terms_and_state(model: Model, shape: Shape) -> Traced[Result]:
-    traced = model.forward[shape]
-    return Traced(effects.silence(traced.program), traced.structure)
-
-
-def survey(
+def total_weights(
     replica: Replica, tallies: Sequence[Tally], keeper: Keeper, skips: bool
 ) -> tuple[list[Whole], Array]:
-    """Runs `fun` without side effects, for each term's whole and for what is empty.
+    """Runs the body without side effects, for each term's whole and for what is empty.
 
     That is, for each microbatch, its number of rows if it is empty, and else 0.
     """
-    plan, flags = replica.plan, rules.Stack(replica.plan.count)
 
-    def step(totals: _Survey, shape: Shape, number: Array) -> _Survey:
-        inputs = fold.take(plan, replica.inputs, shape, number)
-        given = inputs._replace(state=keeper.read(totals.state))
-        result = _terms_and_state(replica.model, shape)(given)
-        empty = is_empty(result.terms)
-        state = keeper.write(totals.state, result.state, shape.rows)
+    def empty_rows(terms: Sequence[Output], rows: int) -> Output:
+        count = is_empty(terms).astype(jnp.int32) * rows
+        return results.output("", count, jnp.zeros(()), "stack")
+
+    def run(
+        inputs: Inputs, shape: Shape, old: list[Total]
+    ) -> tuple[list[Output], list[Total]]:
+        traced = replica.model.forward[shape]
+        quiet = Traced[Result](effects.silence(traced.program), traced.structure)
+        result = quiet(inputs._replace(state=keeper.read(old)))
+        new = keeper.write(old, result.state, shape.rows)
         if skips:
-            state = jax.tree.map(
-                functools.partial(jnp.where, empty), totals.state, state
-            )
-        terms = zip(tallies, totals.terms, result.terms, strict=True)
-        running = [tally.add(total, x, number) for tally, total, x in terms]
-        rows = empty.astype(jnp.int32) * shape.rows
-        return _Survey(running, flags.add(totals.empty, rows, None, number), state)
+            new = jax.tree.map(functools.partial(jnp.where, is_empty(result.terms)), old, new)
+        return [*result.terms, empty_rows(result.terms, shape.rows)], new
 
-    running = [tally.start() for tally in tallies]
-    like = functools.reduce(operator.and_, (x.weight == 0 for x in running))
-    empty = flags.start(like.astype(jnp.int32))
+    zeros = [dataclasses.replace(x.like, weight=x.start().weight) for x in tallies]
+    tallies = [*tallies, Tally.of(empty_rows(zeros, 0), replica.plan)]
     with jax.named_scope("jaccum.weights"):
-        start = _Survey(running, empty, keeper.start(replica.inputs.state))
-        running, empty, _ = fold.fold(plan, step, start)
-    return [over_batch(x, replica.axes) for x in running], empty
-
-
-class _Survey(NamedTuple):
-    terms: list[Running]
-    empty: Array
-    state: list[Total]
+        state = keeper.start(replica.inputs.state)
+        *terms, empty = forward.totals(replica.plan, replica.inputs, run, tallies, state)
+    return [over_batch(x, replica.axes) for x in terms], empty.total

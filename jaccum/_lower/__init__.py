@@ -1,1 +1,1 @@
-"""`reduction="auto"`: the whole batch's result of any function, on top of the loops."""
+"""From a call to its loops: by reading its function, or on the caller's word."""

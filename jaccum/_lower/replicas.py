@@ -1,100 +1,90 @@
-"""Replicas that the caller has mapped. Each has a batch, and a tail, of its own."""
+"""Replicas that the caller has mapped, with `pmap`, `shard_map` or `vmap`.
 
-from collections.abc import Collection
+Their rows are one batch, unless `fun` itself names their axis. Then each has a loss of
+its own, and those are weighed.
+"""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
 
-from jaccum._base import arrays, checks, mapped
+from jaccum._base import arrays, checks, jit, mapped
 from jaccum._base.types import Axes, PyTree
-from jaccum._call.call import Call, Inputs
+from jaccum._call import results
 from jaccum._core import rules
 from jaccum._core.loss import Loss, is_loss, of_terms
 from jaccum._core.rules import ReduceOp
-from jaccum._loop import keys, outputs, prepare, state
+from jaccum._jaxpr import jaxprs
+from jaccum._lower.passes import Passes
+from jaccum._lower.reading import Reading, Returned, first_meeting
+from jaccum._partition import means
 from jaccum._partition.graph import Value
-from jaccum._partition.proof import Proof
 
 
-def are_several(call: Call) -> bool:
-    return lax.axis_size(call.replicas.bound) > 1
+def refuse_meetings(reading: Reading) -> None:
+    if reading.shared_axes and (path := first_meeting(reading)) is not None:
+        option = "reduction" if reading.call.settings.has_loss else "out_reduction"
+        raise ValueError(
+            f"Rows meet at {jaxprs.location(*path)}, in `{jaxprs.name(path[-1])}`, and "
+            f"under a map over {reading.shared_axes} that may mean this replica's rows "
+            f'or everyone\'s. For the first, pass {option}="mean". For the second, call '
+            "this under plain `jit`, on a batch that is sharded. If that code treats "
+            "each row by itself, put it inside `with jaccum.rowwise():`."
+        )
 
 
-def own_inputs(call: Call, varied: Collection[int]) -> Inputs:
-    """The call's arrays as the loop will have them on this replica."""
-    bound = call.replicas.bound
-    inputs = prepare.vary(call.inputs, varied, bound)
-    own = [keys.fold_in(x, lax.axis_index(bound)) if bound else x for x in inputs.keys]
-    return inputs._replace(keys=own)
+def own_weight(passes: Passes, loss: Value | None) -> Array:
+    """The count that this replica's loss last divides by, or else its rows."""
+    count = loss and means.last_count(passes.reading.partition, loss)
+    if count is None:
+        return jnp.float32(passes.reading.call.num_rows)
+    passes.make([count.total])
+    return passes.env[count.total].astype(jnp.float32).reshape(())
 
 
-def keep_apart(x: Array, axes: Axes) -> Array:
-    """Gives `x` an entry of its own, so that the replicas' sum keeps all of theirs."""
-    if not axes:
-        return x
-    is_own = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
-    return rules.fill(lax.broadcast(x, is_own.shape), ~is_own, 0)
-
-
-def take_own(x: Array, axes: Axes) -> Array:
-    return x[lax.axis_index(axes)] if axes else x
-
-
-def vary_like(x: Array, like: ShapedArray) -> Array:
-    """Types `x` as `like`, which may be the same on all replicas."""
-    extra = tuple(sorted(mapped.varying(x) - mapped.varying(like), key=str))
-    return mapped.vary(mapped.first(x, extra) if extra else x, mapped.varying(like))
-
-
-def join_state(call: Call, old: list[Array], new: PyTree) -> PyTree:
-    given = outputs.state_arrays(call.state, new)
-    chosen = state.rules_of(call, list(map(jax.typeof, given)))
-    parts = zip(chosen, old, given, strict=True)
-    return call.state_tree([rules.join_state(*x, call.replicas.bound) for x in parts])
-
-
-def _is_averaged(like: object) -> bool:
-    """Whether it comes from the batch, and has no entry for each row."""
-    if not isinstance(like, Value) or like.fact.rows or Proof.growing(like):
-        return False
-    return like.fact.averaged or bool(like.fact.met) or like.fact.degree != 0
-
-
-def averaged(likes: PyTree) -> list[Value]:
-    return list(filter(_is_averaged, jax.tree.leaves(likes, is_loss)))
-
-
-def join(tree: PyTree, axes: Axes, reduction: ReduceOp, likes: PyTree = None) -> PyTree:
-    """Combines a `Loss` by its weights, and all else but rows as the loss.
-
-    `likes` has the `Value` of each leaf, where those are known.
-    """
-    leaves, structure = jax.tree.flatten(tree, is_loss)
-    known = jax.tree.leaves(likes, is_loss) or [None] * len(leaves)
+def join(passes: Passes, returned: Returned) -> Returned:
+    """Makes one result for all replicas, but for what has an axis of rows."""
+    reading, values = passes.reading, passes.reading.values
+    if axes := reading.shared_axes:  # Each replica may have been given another key.
+        loss = jax.tree.map(lambda x: _mean(x, 1, axes) if mapped.varying(x) & {*axes} else x, returned.loss)
+        return returned._replace(loss=loss)
+    if not (axes := reading.own_axes):
+        return returned
 
     def combine(x: object, like: object) -> object:
         if isinstance(x, Loss):
             return of_terms([_join_term(term, axes) for term in x.terms])
-        if not (checks.is_array(x) and checks.is_numeric(x)):
+        if not (isinstance(like, Value) and checks.is_numeric(x)) or _has_rows(passes, like):
             return x
-        x = jnp.asarray(x)
-        is_float = jnp.issubdtype(x.dtype, jnp.inexact)
-        has_rows = Proof.growing(like) if isinstance(like, Value) else x.ndim
-        if has_rows or not (is_float or _is_averaged(like)):
-            return x
-        total = mapped.psum(x.astype(arrays.at_least_float32(x.dtype)), axes)
-        total = total if reduction is ReduceOp.SUM else total / lax.axis_size(axes)
-        return total.astype(x.dtype) if is_float else total
+        if like.is_inexact:
+            return _mean(jnp.asarray(x), own_weight(passes, like), axes)
+        return mapped.first(jnp.asarray(x), axes) if lax.axis_size(axes) == 1 else x
 
-    return structure.unflatten(map(combine, leaves, known))
+    loss, aux = jax.tree.map(combine, (returned.loss, returned.aux), (values.loss, values.aux), is_leaf=is_loss)
+    return returned._replace(loss=loss, aux=aux, state=_join_state(reading, returned.state))
+
+
+def _has_rows(passes: Passes, x: Value) -> bool:
+    return bool(x.fact.rows or x.hint) or x.shape[:1] == (passes.reading.call.num_rows,)
+
+
+def _mean(x: Array, weight: Array | int, axes: Axes) -> Array:
+    weight = jnp.astype(weight, arrays.at_least_float32(x.real.dtype))
+    total, weight = mapped.psum((rules.weigh(x, weight), weight), axes)
+    return rules.divide(total, weight).astype(x.dtype)
 
 
 def _join_term(term: Loss, axes: Axes) -> Loss:
-    value = jnp.asarray(term.value)
-    weight = jnp.astype(term.weight, arrays.at_least_float32(value.dtype))
-    rule, total = rules.of_reduction(term.reduction), mapped.psum(weight, axes)
-    own = rules.weigh(value, weight) if term.reduction is ReduceOp.MEAN else value
-    joined = rule.finish(mapped.psum(own.astype(weight.dtype), axes), total)
-    return Loss(joined.astype(value.dtype), total, term.reduction)
+    value, weight = jnp.asarray(term.value), mapped.psum(jnp.float32(term.weight), axes)
+    if term.reduction is ReduceOp.SUM:
+        return Loss(mapped.psum(value, axes), weight, term.reduction)
+    return Loss(_mean(value, term.weight, axes), weight)
+
+
+def _join_state(reading: Reading, new: PyTree) -> PyTree:
+    call = reading.call
+    if new is None:
+        return None
+    given = results.state_arrays(call.state, new)
+    parts = zip(call.state_rules(), reading.inputs.state, given, strict=True)
+    return call.state_tree([rules.join_state(*x, reading.own_axes) for x in parts])

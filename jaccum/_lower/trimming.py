@@ -1,4 +1,4 @@
-"""`trim` under "auto": a head for each length, and one tail, at full length."""
+"""`trim` for a program that is read: loops for each length, and the rest at full."""
 
 import dataclasses
 import itertools
@@ -11,14 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaccum._base import warn
-from jaccum._call.call import Call, Inputs
-from jaccum._call.trim import Trim
+from jaccum._call.call import Inputs
 from jaccum._jaxpr import jaxprs
-from jaccum._loop import by_length, plan
+from jaccum._loop import by_length
 from jaccum._loop.by_length import ByLength
-from jaccum._lower.cut import Cut, Side
-from jaccum._partition import graph, proof, samples
+from jaccum._lower import reading, schedule
+from jaccum._lower.reading import Reading
+from jaccum._partition import graph, hints, samples
 from jaccum._partition.graph import Node, Value
+from jaccum._partition.partition import Kind
 
 # JAX leaves these out where they would change nothing, as `table[:length]` may.
 _OPTIONAL = ("broadcast_in_dim", "dynamic_slice", "pad", "reshape", "slice", "squeeze")
@@ -51,39 +52,29 @@ class _Mismatch(Exception):
 
 
 class Shorter(NamedTuple):
-    """The cut for rows of one length, and its counterparts of the full one's values."""
+    """The reading for rows of one length, and its counterparts of the full values."""
 
-    cut: Cut
+    reading: Reading
     values: dict[Value, Value]
 
 
 class Trimming(NamedTuple):
-    """What the loops need to trim the head.
+    """What the loops need to trim their microbatches.
 
     Attributes:
-        axes: Those that lose positions, for each of the call's arrays.
-        full: The types of those arrays.
         shorter: For each number of positions that may be cut off.
-        extended: The head's results that are read again, at all their positions.
+        extended: The loops' results that are read again, at all their positions.
     """
 
-    trim: Trim
-    axes: Inputs
-    full: Inputs
-    cuts: Sequence[by_length.Cut]
+    plan: ByLength
     shorter: dict[int, Shorter]
     extended: Collection[Value]
 
-    def of(self, inputs: Inputs) -> Shorter | None:
-        """The program for a microbatch, unless that has its full length."""
-        _, field, i, (axis, *_) = self.cuts[0]
-        full, own = (getattr(x, field)[i].shape[axis] for x in (self.full, inputs))
-        return self.shorter.get(full - own)
-
     def fit(self, x: Array, shape: Sequence[int], extend: bool = False) -> Array:
         """Cuts positions off `x`, or fills them: with zeros, or with its last one."""
-        left = self.trim.side == "left"
-        extra = [b - a for a, b in zip(x.shape, shape, strict=True)]
+        left = self.plan.left
+        extra = [b - a for a, b in zip(x.shape, shape, strict=False)]
+        extra += [0] * (x.ndim - len(extra))  # A key's data has one more axis.
         if not any(extra):
             return x
         if not extend:
@@ -99,52 +90,34 @@ class Trimming(NamedTuple):
         return x
 
 
-def prepare(
-    call: Call, cut: Cut, types: Inputs, trained: Collection[int] | None
-) -> Trimming | None:
+def prepare(full: Reading) -> Trimming | None:
     """Traces `fun` for each length. `None` if nothing is trimmed."""
-    if (trim := call.settings.trim) is None:
-        return None
-    planned = by_length.trimmed(call, trim, plan.consecutive(call))
+    call, planned, shorter = full.call, schedule.of(full.call), {}
     if not isinstance(planned, ByLength):
         return None
-    shorter = {}
     for shape in planned.shorter:
+        types = _shortened(full.types, planned.cuts, shape.cut)
+        with schedule.explaining(planned, shape):
+            own = reading.for_types(call, full.inputs, types, full.trained, bool(full.batch))
         try:
-            own = Cut(call, _shortened(types, planned.cuts, shape.cut), trained)
-        except (TypeError, ValueError, IndexError, AssertionError) as error:
-            raise ValueError(
-                "`fun` cannot be traced once `trim` has cut "
-                f"{planned.describe(shape)}. In the `axes` of `Trim`, name the axes "
-                "that hold positions, and give the other leaves None.\n"
-                f"The error was: {error}"
-            ) from error
-        try:
-            shorter[shape.cut] = Shorter(own, _match(cut, own, shape.cut))
+            shorter[shape.cut] = Shorter(own, _match(full, own, shape.cut))
         except _Mismatch as mismatch:
             warn.warn(
                 f"At {jaxprs.location(*mismatch.path)}, `fun` does something for "
-                'shorter rows that "auto" cannot match with full ones, so `trim` cuts '
+                "shorter rows that cannot be matched with full ones, so `trim` cuts "
                 "nothing. Do not branch on the length, or use it inside `rowwise` or a "
                 "custom rule. Keep the positions on an axis of their own until rows "
                 "meet."
             )
             return None
-    axes = jax.tree.map(lambda _: None, types)
-    for _, field, i, own_axes in planned.cuts:
-        getattr(axes, field)[i] = own_axes
-    outside = (x for node in cut.sides if node not in cut.looped for x in node.inputs)
-    read = {x for x in outside if cut.makers.get(x) in cut.looped}
-    mask = _with_margin(planned, read, shorter)
-    given = dataclasses.replace(trim, mask=lambda _: mask)
-    extended = {*cut.makers} - ({*cut.outputs} - read)
-    return Trimming(given, axes, types, planned.cuts, shorter, extended)
+    exports = {x for xs in full.stages.exports.values() for x in xs}
+    read = exports & {x for node in full.stages.outside for x in node.inputs}
+    lengths = planned.lengths + _margin(planned, read, shorter)
+    return Trimming(dataclasses.replace(planned, lengths=lengths), shorter, read)
 
 
-def _with_margin(
-    planned: ByLength, read: Collection[Value], shorter: dict[int, Shorter]
-) -> Array:
-    """A mask that leaves each row some padding, if results with positions are `read`.
+def _margin(planned: ByLength, read: Collection[Value], shorter: dict[int, Shorter]) -> int:
+    """The padding to leave each row, if results with positions are `read`.
 
     Zeros will not do for the positions that were cut: `where(mask, x, -inf)` has
     something else there, which a `logsumexp` or a quantile over the batch reads. So a
@@ -157,8 +130,7 @@ def _with_margin(
         for ours, theirs in (pair for pair in sizes if pair[0] != pair[1]):
             positions = ours * by // (ours - theirs)  # It may be merged with the rows.
             margin = max(margin, 1, 1 + planned.full - positions)
-    mask = jnp.arange(planned.full)[None] < planned.lengths[:, None] + margin
-    return mask[:, ::-1] if planned.left else mask
+    return margin
 
 
 def _shortened(types: Inputs, cuts: Sequence[by_length.Cut], by: int) -> Inputs:
@@ -203,15 +175,15 @@ def _adopt(full: Node, own: Node, by: int, numbers: _Numbers) -> None:
     if known and len(known) == len(own.inputs) and not own.bodies:
         numbers.update({x: list(known.values()) for x in own.outputs})
     for i, operand in known.items():
-        if own.name in _SCALES and proof.is_inexact(own.inputs[i]):
+        if own.name in _SCALES and own.inputs[i].is_inexact:
             operand.lengthen(numbers)
-    if own.name in proof.DRAWS:
+    if own.name in hints.DRAWS:
         (x,), (y,), key = full.outputs, own.outputs, own.inputs[0].fact
         is_new = own.name == "random_bits" and key.keyed and y.fact.rows
         if not (is_new or _lines_up(x, y, by, merged=False)):
             raise _Mismatch(full)
         own.full = None if is_new or x.shape == y.shape else full
-    elif own.name in samples.NAMES and full.outputs[-1].shape != own.outputs[-1].shape:
+    elif own.path and samples.is_draw(own.eqn) and full.outputs[-1].shape != own.outputs[-1].shape:
         raise _Mismatch(full)
     for body, own_body in zip(full.bodies, own.bodies, strict=True):
         if jaxprs.remat_options(own.eqn) is not None:
@@ -227,7 +199,7 @@ def _are_numbers(x: Value, own: Value, numbers: _Numbers) -> bool:
 
 def _factors(node: Node) -> set[bytes]:
     """The literal floats that it multiplies or divides by, at any depth."""
-    scaling = (x for x in proof.equations(node) if jaxprs.name(x) in _SCALES)
+    scaling = (x for x in node.equations() if jaxprs.name(x) in _SCALES)
     literals = (x for eqn in scaling for x in eqn.invars if jaxprs.is_literal(x))
     floats = (x for x in literals if jnp.issubdtype(x.aval.dtype, jnp.inexact))
     return {np.asarray(x.val).tobytes() for x in floats}
@@ -236,8 +208,8 @@ def _factors(node: Node) -> set[bytes]:
 def _lines_up(x: Value, own: Value, by: int, merged: bool, total: int = 1) -> bool:
     """Whether each axis of `own` is that of `x`, or has lost `by` positions."""
     rows, ours, theirs = x.fact.rows, list(x.shape), list(own.shape)
-    if (x.fact.averaged, bool(rows), len(ours)) != (
-        own.fact.averaged,
+    if (x.fact.summed, bool(rows), len(ours)) != (
+        own.fact.summed,
         bool(own.fact.rows),
         len(theirs),
     ):
@@ -253,49 +225,33 @@ def _lines_up(x: Value, own: Value, by: int, merged: bool, total: int = 1) -> bo
     return all(a - b in (0, by) for a, b in zip(ours, theirs, strict=True))
 
 
-def _match(full: Cut, own: Cut, by: int) -> dict[Value, Value]:
-    values, numbers = dict(zip(full.inputs, own.inputs, strict=True)), _Numbers()
-    for node, other in _pairs(list(full.sides), list(own.sides)):
-        if full.sides[node] is not own.sides[other] and node.name not in _OPTIONAL:
+def _match(full: Reading, own: Reading, by: int) -> dict[Value, Value]:
+    ours, theirs, numbers = full.partition, own.partition, _Numbers()
+    values = dict(zip(ours.inputs, theirs.inputs, strict=True))
+    for node, other in _pairs(list(ours.kinds), list(theirs.kinds)):
+        if ours.kinds[node] is not theirs.kinds[other] and node.name not in _OPTIONAL:
             raise _Mismatch(node)
         if len(node.outputs) == len(other.outputs):
             values.update(zip(node.outputs, other.outputs, strict=True))
-        if full.sides[node] is Side.HEAD:
+        if ours.kinds[node] is not Kind.WHOLE:
             _adopt(node, other, by, numbers)
     for x in _boundary(full):
-        if full.is_of_shared(x):  # It is made as for full rows, from uncut arrays.
-            reads = graph.needed(full.nodes(Side.HEAD), [x])[1]
-            fits = all(
-                y.shape == values.get(y, y).shape for y in reads if y in full.inputs
-            )
-        else:
-            fits = x in values and _lines_up(x, values[x], by, True, full.proof.total)
-        if not fits:
+        if not (x in values and _lines_up(x, values[x], by, True, ours.total)):
             raise _Mismatch(_line(full, x))
     if missing := set(_boundary(own, results=False)) - {*values.values()}:
         raise _Mismatch(_line(own, missing.pop()))
     return values
 
 
-def _boundary(cut: Cut, results: bool = True) -> Iterator[Value]:
-    """What enters the head from early nodes, and the `results` that may leave it."""
-    readers = [
-        *((side, x.inputs) for x, side in cut.sides.items()),
-        (None, cut.outputs),
-    ]
-    for side, inputs in readers:
-        for x in (x for x in inputs if x in cut.makers):
-            maker = cut.makers[x]
-            if side is Side.HEAD:
-                crosses = cut.sides[maker] is Side.EARLY
-            else:
-                leaves = maker in cut.looped or x.fact.active
-                crosses = results and cut.sides[maker] is Side.HEAD and leaves
-            if crosses:
-                yield x
+def _boundary(found: Reading, results: bool = True) -> Iterator[Value]:
+    """What enters the loops from outside, and the `results` that leave them."""
+    for stage, exports in found.stages.exports.items():
+        reads = found.stages.body(stage, exports, prints=True)[1]
+        yield from (x for x in reads if x in found.partition.makers)
+        yield from exports if results else ()
 
 
-def _line(cut: Cut, x: Value) -> Node:
+def _line(found: Reading, x: Value) -> Node:
     """The node that makes `x`, or the original that it is a copy of."""
-    node = cut.makers[x]
-    return node if node.path else cut.makers.get(node.inputs[0], node)
+    node = found.partition.makers[x]
+    return node if node.path else found.partition.makers.get(node.inputs[0], node)

@@ -1,6 +1,7 @@
-"""Proving that part of a program treats each row by itself, and running it on fewer.
+"""Finding what treats the entries of an axis by themselves, and running it on fewer.
 
-`graph` lays the program out, `layouts` has a rule for each primitive, and `proof`
-applies them. `replay` runs what was proved on a microbatch, with `regions` for the code
-that the caller vouches for.
+`graph` lays a program out, `layouts` has a rule for each primitive, and `proof` applies
+them. `stages` says which loop runs each operation, and `replay` runs it on a
+microbatch. The axis is whichever one the inputs are labelled with, and its entries are
+called rows.
 """

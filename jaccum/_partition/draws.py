@@ -10,21 +10,21 @@ from jax import Array, lax
 from jaccum._partition.graph import Node
 
 
-def is_counted(node: Node) -> bool:
+def is_counted(node: Node, shape: Sequence[int]) -> bool:
     """Whether each entry is a hash of the key and of its position, as by default."""
-    params, (key,), (bits,) = node.eqn.params, node.inputs, node.outputs
+    params, (key,) = node.eqn.params, node.inputs
     return (
         node.name == "random_bits"
         and jax.config.values["jax_threefry_partitionable"]
         and (str(key.aval.dtype), key.shape) == ("key<fry>", ())
         and params["bit_width"] <= 32
         and params.get("num_streams", 1) == 1
-        and math.prod(bits.shape) < 2**32
+        and math.prod(shape) < 2**32
     )
 
 
-def at(node: Node, key: Array, positions: Sequence[Array]) -> Array:
-    """The entries of `node`'s draw at some `positions` along each of its axes.
+def at(node: Node, key: Array, whole: Sequence[int], positions: Sequence[Array]) -> Array:
+    """The entries at some `positions` along each axis of a draw of the shape `whole`.
 
     For dropout from a key that is closed over, that takes the temporaries of Flax's WMT
     example from 37% of the unsplit batch's to 13%. `test_losses` would notice
@@ -35,7 +35,7 @@ def at(node: Node, key: Array, positions: Sequence[Array]) -> Array:
     (bits,), shape = node.outputs, tuple(map(len, positions))
     counts = jnp.zeros(shape, jnp.uint32)
     for axis, own in enumerate(positions):
-        steps = own.astype(jnp.uint32) * jnp.uint32(math.prod(bits.shape[axis + 1 :]))
+        steps = own.astype(jnp.uint32) * jnp.uint32(math.prod(whole[axis + 1 :]))
         counts += lax.broadcast_in_dim(steps, shape, (axis,))
     halves = [jnp.zeros_like(counts) + half for half in jax.random.key_data(key)]
     first, second = threefry2x32_p.bind(*halves, jnp.zeros_like(counts), counts)

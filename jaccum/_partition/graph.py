@@ -1,20 +1,18 @@
-"""A traced program with its calls inlined, beside its trace for another batch size.
-
-That second trace, the twin, only hints at which axes of a constant grow with the batch.
-No proof rests on it, so a wrong hint can cost memory but cannot change a result.
-"""
+"""A traced program with its calls inlined, and room for what is proved of it."""
 
 import dataclasses
-import difflib
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
 from jaccum._core import loss
-from jaccum._jaxpr import jaxprs
+from jaccum._jaxpr import jaxprs, linearity
+from jaccum._jaxpr.flow import NONE, Labels
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
 
 SCOPE = "jaccum.rowwise"
@@ -23,19 +21,26 @@ SCOPE = "jaccum.rowwise"
 COPY = "jaccum.copy"
 """The name of a node that passes its operand on, under another fact."""
 
+PRINTS = ("debug_callback", "debug_print")
+
 CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _CONTROL = ("scan", "while", "cond", "remat2", "checkpoint")
 
 
 class Rows(NamedTuple):
-    """Where the rows lie: `axis` is `(outer, rows, inner)`, flattened.
+    """Where `total` rows lie: `axis` is `(outer, total, inner)`, flattened.
 
     An `inner` of `None` says that the value is the same all along the axis, so that any
     `inner` describes it.
     """
 
+    total: int
     axis: int
     inner: int | None = 1
+
+    def definite(self, shape: Sequence[int]) -> "Rows":
+        """With an `inner`: where any will do, that of an axis that starts with rows."""
+        return self._replace(inner=self.inner or shape[self.axis] // self.total)
 
 
 class Fact(NamedTuple):
@@ -43,40 +48,78 @@ class Fact(NamedTuple):
 
     Attributes:
         rows: Each microbatch has its own rows of it.
-        averaged: It is the mean, weighted by rows, of what the microbatches have.
-        met: Rows meet on the way to it, in the last of these nested equations.
+        summed: It is the sum of what the microbatches have.
+        mixed_at: Rows meet on the way to it, in the last of these nested equations.
         trained: It depends on the parameters.
         active: It has a derivative.
         keyed: It is a key whose draws need only match in distribution.
-        degree: The power of the batch size that it grows with, if there is one.
         positions: The entries of its last axis that count along the axis of the rows,
             as `arange` does. -1 stands for all of them.
         zero: It is all zeros.
+        record: It is a `keep_max` leaf, whose gradient is no sum.
     """
 
     rows: Rows | None = None
-    averaged: bool = False
-    met: tuple[Equation, ...] = ()
+    summed: bool = False
+    mixed_at: tuple[Equation, ...] = ()
     trained: bool = False
     active: bool = False
     keyed: bool = False
-    degree: int | None = 0
     positions: frozenset[int] = frozenset()
     zero: bool = False
+    record: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        return not (self.rows or self.summed)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    """A variable, or with `constant` a literal or an array that is closed over."""
+    """A variable, or with `constant` a literal or an array that is closed over.
+
+    Attributes:
+        hint: The rows that its readers would like it to have. No proof rests on this,
+            so a wrong hint can cost memory but cannot change a result.
+        twin: Its counterpart in a trace for another number of rows, if one was made.
+        exponent: For a number, the power of the batch size that it grows with. `None`
+            says that it changes with the batch size in some other way.
+    """
 
     aval: ShapedArray
     constant: Array | None = None
-    twin: "Value | None" = None
     fact: Fact = Fact()  # noqa: RUF009 - it is immutable.
+    hint: Rows | None = None
+    twin: "Value | None" = None
+    exponent: int | None = 0
+
+    @property
+    def val(self) -> Array:
+        """Only a constant has one, as in a jaxpr, so that `jaxprs` can run a graph."""
+        if self.constant is None:
+            raise AttributeError("val")
+        return self.constant
 
     @property
     def shape(self) -> tuple[int, ...]:
         return getattr(self.aval, "shape", ())
+
+    @property
+    def nbytes(self) -> int:
+        dtype = getattr(self.aval, "dtype", None)
+        return math.prod(self.shape) * getattr(dtype, "itemsize", 0)
+
+    @property
+    def is_inexact(self) -> bool:
+        dtype = getattr(self.aval, "dtype", None)
+        return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+    @property
+    def number(self) -> float | None:
+        """Its value, if it is a real scalar that was known while tracing."""
+        array = None if self.shape else linearity.literal(self.constant)
+        is_real = array is not None and array.dtype.kind not in "cO"
+        return float(array) if array is not None and is_real else None
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,8 +130,11 @@ class Node:
         path: The calls that were inlined, and then the (first) equation itself.
         bodies: Those of a loop, a branch, a checkpoint or a custom rule's function.
         members: A region's equations.
+        operands: The inputs as the proof has taken them. One that all microbatches
+            share may be taken by rows, or as a sum to which only the first adds.
         full: The same node for rows of full length, if these are trimmed.
         derivatives: A custom rule's programs, by which inputs they differentiate.
+        linearity: How its backward rule depends on the cotangents.
     """
 
     name: str
@@ -97,15 +143,53 @@ class Node:
     outputs: list[Value]
     bodies: Sequence["Graph"] = ()
     members: Sequence["Node"] = ()
+    operands: Sequence[Value] = ()
     twin: "Node | None" = None
     full: "Node | None" = None
     derivatives: dict[tuple[bool, ...], list["Graph"]] = dataclasses.field(
         default_factory=dict
     )
+    linearity: Labels = NONE
 
     @property
     def eqn(self) -> Equation:
         return self.path[-1]
+
+    @property
+    def invars(self) -> list[Value]:
+        return self.inputs
+
+    @property
+    def outvars(self) -> list[Value]:
+        return self.outputs
+
+    @property
+    def total(self) -> int | None:
+        """The number of rows that it works on, once it has been through the proof."""
+        values = (*self.operands, *self.outputs)
+        return next((x.fact.rows.total for x in values if x.fact.rows), None)
+
+    @property
+    def is_impure(self) -> bool:
+        """Whether it matters how often it runs, beyond what it prints."""
+        found = self.equations() if self.has_effects else ()
+        inner = (x for x in found if not jaxprs.subprograms(x))
+        return any(
+            not hasattr(effect, "name")  # A collective's has that of its axis.
+            for eqn in inner
+            if jaxprs.name(eqn) not in PRINTS
+            for effect in eqn.effects
+        )
+
+    @property
+    def has_effects(self) -> bool:
+        parts = (x for x in self.members or [self] if x.path and x.name != "pvary")
+        return any(x.eqn.effects or "axis_name" in x.eqn.params for x in parts)
+
+    def equations(self) -> Iterator[Equation]:
+        """All that it holds, at any depth."""
+        eqns = [x.eqn for x in self.members or [self] if x.path]
+        return jaxprs.walk(Program([], eqns, [], {}))
 
 
 class Graph(NamedTuple):
@@ -170,14 +254,9 @@ def _makes_loss(path: Sequence[Equation]) -> bool:
 
 
 def _is_unread(path: Sequence[Equation]) -> bool:
-    """Whether it is inside `rowwise`, or is JAX's own call of cuDNN's attention."""
-    eqn = path[-1]
-    if any(SCOPE in str(x.source_info.name_stack) for x in path):
-        return not _makes_loss(path)  # A `Loss` is not averaged by rows.
-    if jaxprs.name(eqn) != "custom_vjp_call":
-        return False
-    names = [jaxprs.name(x) for x in jaxprs.body(eqn).equations]
-    return names == ["dot_product_attention_fwd_wrapper"]
+    """Whether it is inside `rowwise`. A `Loss` is read: it is not averaged by rows."""
+    inside = any(SCOPE in str(x.source_info.name_stack) for x in path)
+    return inside and not _makes_loss(path)
 
 
 def _group(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
@@ -196,46 +275,6 @@ def _group(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
         used.update(x for node in found for x in node.inputs)
         grouped += found
     return grouped[::-1]
-
-
-def pair(graph: Graph, twin: Graph) -> None:
-    """Gives each node and value of `graph` its counterpart in `twin`, if it has one."""
-    _pair_values(graph.inputs, twin.inputs)
-    _pair_nodes(graph.nodes, twin.nodes)
-
-
-def _pair_values(values: Sequence[Value], twins: Sequence[Value]) -> None:
-    for x, twin in zip(values, twins, strict=False):
-        if len(x.shape) == len(twin.shape):
-            x.twin = twin
-
-
-def _pair_nodes(nodes: Sequence[Node], twins: Sequence[Node]) -> None:
-    for node, twin in aligned(nodes, twins):
-        node.twin = twin
-        _pair_values(node.outputs, twin.outputs)
-        for x, other in zip(node.inputs, twin.inputs, strict=False):
-            if x.constant is not None:
-                _pair_values([x], [other])
-        for body, other in zip(node.bodies, twin.bodies, strict=False):
-            pair(body, other)
-        _pair_nodes(node.members, twin.members)
-
-
-def aligned(
-    nodes: Sequence[Node], others: Sequence[Node]
-) -> Iterator[tuple[Node, Node]]:
-    """Pairs like nodes. JAX leaves out a slice or a reshape that would do nothing."""
-    ours, theirs = (
-        [(x.name, len(x.inputs), *(len(y.shape) for y in x.outputs)) for x in xs]
-        for xs in (nodes, others)
-    )
-    same = itertools.takewhile(lambda x: x[0] == x[1], zip(ours, theirs, strict=False))
-    start = sum(1 for _ in same)
-    yield from zip(nodes[:start], others, strict=False)
-    matcher = difflib.SequenceMatcher(None, ours[start:], theirs[start:], False)
-    for i, j, count in matcher.get_matching_blocks():
-        yield from zip(nodes[start + i :][:count], others[start + j :], strict=False)
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

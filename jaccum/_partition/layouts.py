@@ -25,20 +25,28 @@ ELEMENTWISE = frozenset(
     xor zeta""".split()  # noqa: SIM905 - a list would take a hundred lines.
 )
 
-SUMMED = Rows(-1)
+SUMMED = Rows(0, -1)
 """Stands for a result that is the sum, over the rows, of what each gives alone."""
 
-_Rule = Callable[[Node, int], Rows | None]
+_Rule = Callable[[Node, int], Rows | list[Rows | None] | None]
 _RULES: dict[str, _Rule] = {}
 
 
-def follow(node: Node, total: int) -> Sequence[Rows | None] | None:
-    """The layouts of the results, for a batch of `total` rows. Some input has rows."""
-    if node.name in ("optimization_barrier", "device_put"):
-        return [x.fact.rows for x in node.inputs]
+def follow(node: Node) -> Sequence[Rows | None] | None:
+    """The layouts of the results. Some operand has rows."""
+    total, *others = {x.fact.rows.total for x in node.operands if x.fact.rows}
     rule = _elementwise if node.name in ELEMENTWISE else _RULES.get(node.name)
-    rows = rule(node, total) if rule else None
-    return None if rows is None else [rows] * len(node.outputs)
+    if others:
+        return None
+    if node.name in ("optimization_barrier", "device_put"):
+        return [x.fact.rows for x in node.operands]
+    try:
+        rows = rule(node, total) if rule else None
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None  # A new JAX has given the primitive other parameters.
+    if rows is None or isinstance(rows, Rows):
+        return rows and [rows] * len(node.outputs)
+    return rows
 
 
 def _rule(*names: str) -> Callable[[_Rule], _Rule]:
@@ -51,7 +59,7 @@ def _rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 def common(layouts: Sequence[Rows | None]) -> Rows | None:
     """The one layout that fits all of `layouts`, if there is one."""
-    if None in layouts or len({x.axis for x in layouts if x}) != 1:
+    if None in layouts or len({(x.total, x.axis) for x in layouts if x}) != 1:
         return None
     definite = {x for x in layouts if x and x.inner is not None}
     return None if len(definite) > 1 else next(iter(definite), layouts[0])
@@ -63,8 +71,8 @@ def _all(values: Sequence[Value]) -> Rows | None:
 
 def _first(node: Node, count: int = 1) -> Rows | None:
     """The layout of the first `count` operands, if no other has rows."""
-    others = any(x.fact.rows for x in node.inputs[count:])
-    return None if others else _all(node.inputs[:count])
+    others = any(x.fact.rows for x in node.operands[count:])
+    return None if others else _all(node.operands[:count])
 
 
 def _moved(rows: Rows | None, removed: Sequence[int]) -> Rows | None:
@@ -75,23 +83,23 @@ def _moved(rows: Rows | None, removed: Sequence[int]) -> Rows | None:
 
 
 def _elementwise(node: Node, _: int) -> Rows | None:
-    rows = _all([x for x in node.inputs if x.fact.rows])
+    rows = _all([x for x in node.operands if x.fact.rows])
     rank = len(node.outputs[0].shape)
-    if rows is None or any(len(x.shape) not in (0, rank) for x in node.inputs):
+    if rows is None or any(len(x.shape) not in (0, rank) for x in node.operands):
         return None
-    shared = [x for x in node.inputs if x.shape and not x.fact.rows]
+    shared = [x for x in node.operands if x.shape and not x.fact.rows]
     return rows if all(x.shape[rows.axis] == 1 for x in shared) else None
 
 
 @_rule("random_bits", "random_split", "random_fold_in", "random_gamma")
 def _with_keys(node: Node, total: int) -> Rows | None:
     """Other generators make an array of keys draw from its first alone."""
-    key = node.inputs[0]
+    key = node.operands[0]
     if "fry" not in str(key.aval.dtype) and not key.fact.keyed:
         return None
     if node.name == "random_gamma" and not key.fact.rows:
         return None  # It splits that key, once for each entry of the whole array.
-    return _first(node) if len(node.inputs) == 1 else _elementwise(node, total)
+    return _first(node) if len(node.operands) == 1 else _elementwise(node, total)
 
 
 @_rule("bitcast_convert_type", "random_wrap", "random_unwrap", "random_seed")
@@ -115,7 +123,7 @@ def _transpose(node: Node, _: int) -> Rows | None:
 
 @_rule("reshape")
 def _reshape(node: Node, total: int) -> Rows | None:
-    rows, old, new = _first(node), node.inputs[0].shape, node.outputs[0].shape
+    rows, old, new = _first(node), node.operands[0].shape, node.outputs[0].shape
     if rows is None or 0 in old:
         return None
     if (order := node.eqn.params["dimensions"]) is not None:
@@ -128,8 +136,8 @@ def _reshape(node: Node, total: int) -> Rows | None:
             step = math.prod(new[axis + 1 :])
             if stride % step == 0 and (step * size) % (stride * total) == 0:
                 if rows.inner is None and (size, step) == (old[rows.axis], after):
-                    return Rows(axis, None)
-                return Rows(axis, stride // step)
+                    return Rows(total, axis, None)
+                return Rows(total, axis, stride // step)
     return None
 
 
@@ -145,7 +153,7 @@ def _unstack(node: Node, _: int) -> Rows | None:
 
 @_rule("stack")
 def _stack(node: Node, _: int) -> Rows | None:
-    rows = _all(node.inputs)
+    rows = _all(node.operands)
     return rows and rows._replace(
         axis=rows.axis + (node.eqn.params["axis"] <= rows.axis)
     )
@@ -153,7 +161,7 @@ def _stack(node: Node, _: int) -> Rows | None:
 
 @_rule("tile")
 def _tile(node: Node, _: int) -> Rows | None:
-    same_rank = len(node.inputs[0].shape) == len(node.outputs[0].shape)
+    same_rank = len(node.operands[0].shape) == len(node.outputs[0].shape)
     return _first(node) if same_rank else None
 
 
@@ -165,10 +173,10 @@ def _in_blocks(rows: Rows, bounds: Sequence[int], total: int) -> Rows | None:
 
 @_rule("concatenate")
 def _concatenate(node: Node, total: int) -> Rows | None:
-    rows = _all(node.inputs)
+    rows = _all(node.operands)
     if rows is None or rows.axis != node.eqn.params["dimension"]:
         return rows
-    sizes = [x.shape[rows.axis] for x in node.inputs]
+    sizes = [x.shape[rows.axis] for x in node.operands]
     return _in_blocks(rows._replace(inner=rows.inner or 1), sizes, total)
 
 
@@ -202,13 +210,13 @@ def _pad(node: Node, total: int) -> Rows | None:
 
 @_rule("dynamic_slice")
 def _dynamic_slice(node: Node, _: int) -> Rows | None:
-    rows, old, new = _first(node), node.inputs[0].shape, node.outputs[0].shape
+    rows, old, new = _first(node), node.operands[0].shape, node.outputs[0].shape
     return rows if rows and old[rows.axis] == new[rows.axis] else None
 
 
 @_rule("dynamic_update_slice")
 def _dynamic_update_slice(node: Node, _: int) -> Rows | None:
-    rows, old, new = _first(node, 2), node.inputs[0].shape, node.inputs[1].shape
+    rows, old, new = _first(node, 2), node.operands[0].shape, node.operands[1].shape
     return rows if rows and old[rows.axis] == new[rows.axis] else None
 
 
@@ -226,28 +234,28 @@ def _reduce(node: Node, _: int) -> Rows | None:
 
 @_rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "sort", "rev", "top_k")
 def _along_axis(node: Node, _: int) -> Rows | None:
-    rows, params = _all(node.inputs), node.eqn.params
+    rows, params = _all(node.operands), node.eqn.params
     axes = params.get("dimensions", [params.get("axis", params.get("dimension", -1))])
-    rank = len(node.inputs[0].shape)
+    rank = len(node.operands[0].shape)
     return None if rows is None or rows.axis in [a % rank for a in axes] else rows
 
 
 @_rule("fft")
 def _fft(node: Node, _: int) -> Rows | None:
     rows, count = _first(node), len(node.eqn.params["fft_lengths"])
-    return rows if rows and rows.axis < len(node.inputs[0].shape) - count else None
+    return rows if rows and rows.axis < len(node.operands[0].shape) - count else None
 
 
 @_rule("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
 def _on_matrices(node: Node, _: int) -> Rows | None:
-    rows = _all(node.inputs)
-    return rows if rows and rows.axis < len(node.inputs[0].shape) - 2 else None
+    rows = _all(node.operands)
+    return rows if rows and rows.axis < len(node.operands[0].shape) - 2 else None
 
 
 @_rule("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min")
 @_rule("select_and_scatter_add", "select_and_gather_add")
 def _window(node: Node, _: int) -> Rows | None:
-    rows, params = _all([x for x in node.inputs if x.shape]), node.eqn.params
+    rows, params = _all([x for x in node.operands if x.shape]), node.eqn.params
     if rows is None or any(params["padding"][rows.axis]):
         return None
     names = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
@@ -258,7 +266,7 @@ def _window(node: Node, _: int) -> Rows | None:
 @_rule("dot_general")
 def _dot(node: Node, _: int) -> Rows | None:
     summed, batched = node.eqn.params["dimension_numbers"]
-    left, right = (x.fact.rows for x in node.inputs)
+    left, right = (x.fact.rows for x in node.operands)
     if left and right:
         rows = common([left, right._replace(axis=left.axis)])
         if rows and (left.axis, right.axis) in zip(*summed, strict=True):
@@ -269,7 +277,7 @@ def _dot(node: Node, _: int) -> Rows | None:
     side = int(left is None)
     rows = _moved(left or right, [*summed[side], *batched[side]])
     # The result has the batch axes, then the left's others, then the right's.
-    before = len(node.inputs[0].shape) - len(summed[0]) if side else len(batched[0])
+    before = len(node.operands[0].shape) - len(summed[0]) if side else len(batched[0])
     return rows and rows._replace(axis=before + rows.axis)
 
 
@@ -277,7 +285,7 @@ def _dot(node: Node, _: int) -> Rows | None:
 def _convolution(node: Node, _: int) -> Rows | None:
     params = node.eqn.params
     images, kernel, out = params["dimension_numbers"]
-    left, right = (x.fact.rows for x in node.inputs)
+    left, right = (x.fact.rows for x in node.operands)
     if left and right:  # A kernel's gradient sums over the batch as over features.
         sums = (left.axis, right.axis) == (images[1], kernel[1])
         alike = common([left, right._replace(axis=left.axis)])
@@ -285,6 +293,19 @@ def _convolution(node: Node, _: int) -> Rows | None:
     if left and left.axis == images[0] and params["batch_group_count"] == 1:
         return left._replace(axis=out[0])
     return None
+
+
+@_rule("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+def _cudnn_attention(node: Node, _: int) -> list[Rows | None] | None:
+    """Its first axis is the batch. Operands that are not used have no entries."""
+    query, key, value, bias, *others = node.operands
+    is_shared = not bias.fact.rows and bias.shape[0] in (0, 1)
+    given = [query, key, value, *[bias] * (not is_shared), *others]
+    rows = _all([x for x in given if 0 not in x.shape])
+    is_packed = any(0 not in x.shape for x in others[2:6])  # Offsets, and pages.
+    if rows is None or rows.axis or is_packed or node.eqn.params["dropout_rate"]:
+        return None
+    return [rows, rows, rows, SUMMED if is_shared else rows][: len(node.outputs)]
 
 
 class _Indexing(NamedTuple):
@@ -311,7 +332,7 @@ def _indexing(node: Node) -> _Indexing:
 
 def own_column(node: Node) -> int | None:
     """The column of the indices that has each row's own position: `x[arange(n), y]`."""
-    (operand, indices), axes = node.inputs[:2], _indexing(node)
+    (operand, indices), axes = node.operands[:2], _indexing(node)
     ours, theirs = operand.fact.rows, indices.fact.rows
     if not (ours and theirs and ours.axis in {*axes.indexed} & {*axes.dropped}):
         return None
@@ -322,7 +343,7 @@ def own_column(node: Node) -> int | None:
 
 def _slices(node: Node, shape: tuple[int, ...]) -> Rows | None:
     """The layout of what a gather reads or a scatter writes, which has `shape`."""
-    (operand, indices), axes = node.inputs[:2], _indexing(node)
+    (operand, indices), axes = node.operands[:2], _indexing(node)
     ours, theirs = operand.fact.rows, indices.fact.rows
     if theirs is None:
         if ours is None or (kept := _moved(ours, axes.dropped)) is None:
@@ -350,13 +371,13 @@ def _gather(node: Node, _: int) -> Rows | None:
 @_rule("scatter", "scatter-add", "scatter-sub", "scatter-mul")
 @_rule("scatter-max", "scatter-min")
 def _scatter(node: Node, _: int) -> Rows | None:
-    operand, _indices, updates = node.inputs
+    operand, _indices, updates = node.operands
     rows = common([_slices(node, updates.shape), updates.fact.rows])
     if rows is None:
         return None
     if (ours := operand.fact.rows) is None:
-        is_float = jnp.issubdtype(updates.aval.dtype, jnp.inexact)
-        return SUMMED if node.name == "scatter-add" and is_float else None
+        is_number = jnp.issubdtype(updates.aval.dtype, jnp.number)
+        return SUMMED if node.name == "scatter-add" and is_number else None
     return ours._replace(inner=rows.inner)
 
 
@@ -372,17 +393,21 @@ PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 def addends(node: Node) -> Sequence[Value]:
     """The operands that the results are sums of entries of, if that is all it does."""
     if node.name in _SUMS:
-        return node.inputs
+        return node.operands
     if node.name == "scatter-add":
-        return node.inputs[::2]
-    return node.inputs[_PICKS.get(node.name, slice(0))]
+        return node.operands[::2]
+    fills = node.name == "gather" and node.eqn.params["mode"].name == "FILL_OR_DROP"
+    return () if fills else node.operands[_PICKS.get(node.name, slice(0))]
 
 
-def commutes_with_mean(node: Node) -> bool:
-    """Whether it is linear in its averaged operands, so that it may come first."""
-    averaged = [x for x in node.inputs if x.fact.averaged]
+def is_linear_in_sums(node: Node) -> bool:
+    """Whether it may run before its summed operands are complete."""
+    summed = [x for x in node.operands if x.fact.summed]
     if node.name in PRODUCTS:
-        return len(averaged) == 1
+        return len(summed) == 1
     if node.name == "div":
-        return not node.inputs[1].fact.averaged
-    return len(averaged) == sum(x.fact.averaged for x in addends(node))
+        return node.outputs[0].is_inexact and not node.operands[1].fact.summed
+    if node.name == "convert_element_type":
+        old, new = summed[0].aval.dtype, node.outputs[0].aval.dtype
+        return old == new or (node.outputs[0].is_inexact and new.itemsize > 1)
+    return len(summed) == sum(x.fact.summed for x in addends(node))

@@ -1,36 +1,35 @@
 """Running the whole batch's program on the rows of one microbatch.
 
 Each proved equation is bound again with its axis of rows shortened, and all else as the
-whole batch has it: the same literals, positions and random numbers.
+whole batch has it: the same literals, positions and random numbers. A sum over rows is
+the sum over the microbatch's own.
 """
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.core import ShapedArray
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jaccum._base import arrays
+from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes
 from jaccum._jaxpr import jaxprs, localize
 from jaccum._partition import (
-    derivatives,
+    custom_rules,
     draws,
     graph,
+    hints,
     layouts,
-    proof,
     regions,
     samples,
 )
-from jaccum._partition.graph import SCOPE, Graph, Node, Rows, Value
+from jaccum._partition.graph import COPY, PRINTS, SCOPE, Fact, Graph, Node, Rows, Value
 
 Values = dict[Value, Array]
 
@@ -43,40 +42,49 @@ _SIZES = {
 }
 
 
-def read(env: Mapping[Value, Array], x: Value) -> Array:
-    return env[x] if x in env or x.constant is None else x.constant
+def as_traced(node: Node, args: list[Array]) -> list[Array]:
+    """Runs a node on arrays of the shapes that it was traced with."""
+    if node.members:
+        env = dict(zip(node.inputs, args, strict=True))
+        jaxprs.evaluate(node.members, env, as_traced)
+        return [env[x] for x in node.outputs]
+    if node.name == COPY:
+        return args
+    pairs = zip(args, node.inputs, strict=True)
+    if node.name == "pvary":
+        return mapped.vary(args, mapped.varying(node.outputs[0].aval))
+    if any(_varies(x) for x in node.inputs):
+        args = [mapped.vary(y, mapped.varying(x.aval)) if _varies(x) else y for y, x in pairs]
+    return jaxprs.bind(node.eqn, args)
 
 
-def run_whole(nodes: Sequence[Node], env: Values) -> None:
-    """Runs `nodes` as they were traced, and adds their results to `env`."""
-    for node in nodes:
-        for x in node.members or [node]:
-            args = [read(env, y) for y in x.inputs]
-            results = args if x.name == graph.COPY else jaxprs.bind(x.eqn, args)
-            env.update(zip(x.outputs, results, strict=True))
+def _varies(x: Value) -> bool:
+    return bool(getattr(getattr(x.aval, "manual_axis_type", None), "varying", None))
 
 
-def by_row(x: Array, rows: Rows, count: int) -> Array:
-    """Puts the `count` rows along axis 0, and the rest of their axis along axis 1."""
-    size = x.shape[rows.axis] // count
-    inner = rows.inner or size
-    x = jnp.moveaxis(x, rows.axis, 0)
-    if size == inner:
-        return x if size == 1 else arrays.regroup(x, 0, 1, (count, size))
-    x = arrays.regroup(arrays.replicate(x, 0), 0, 1, (size // inner, count, inner))
-    return arrays.regroup(jnp.swapaxes(x, 0, 1), 1, 2, (size,))
+class Batch(NamedTuple):
+    """A batch that has another number of rows than was traced.
 
+    Attributes:
+        traced: The rows of the trace.
+        twin: Those of its twin, if it has one.
+        rows: Those of all replicas together.
+    """
 
-def from_rows(x: Array, rows: Rows, rank: int) -> Array:
-    """Undoes `by_row`, for an array that had `rank` axes."""
-    if x.ndim > rank:
-        count, size = x.shape[:2]
-        if (inner := rows.inner or size) != size:
-            x = arrays.regroup(arrays.replicate(x, 0), 1, 1, (size // inner, inner))
-            x = arrays.regroup(jnp.swapaxes(x, 0, 1), 0, 3, (count * size,))
-        else:
-            x = arrays.regroup(x, 0, 2, (count * size,))
-    return jnp.moveaxis(x, 0, rows.axis)
+    traced: int
+    twin: int | None
+    rows: int
+
+    def number(self, x: Value) -> Array:
+        """What a constant would be, in a trace of all the rows."""
+        assert x.constant is not None
+        if x.exponent == 0 or x.number is None:
+            return x.constant
+        if x.exponent is None:
+            assert x.twin is not None
+            return x.twin.constant if self.twin == self.rows else x.constant
+        a, b = (self.rows, self.traced)[:: x.exponent]
+        return jnp.asarray(np.asarray(x.number * a / b).astype(x.aval.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,55 +92,95 @@ class Replay:
     """One microbatch.
 
     Attributes:
-        ids: The positions of its rows in the whole batch.
+        ids: The positions of its rows in the whole batch, over all replicas.
         mesh: The mesh that the whole batch was traced under.
+        batch: The whole batch, unless that is the one that was traced.
         gathered: The Explicit axes that shard the batch's rows, but not its own.
         fold_in: Derives a key from a key and a number.
         own_regions: Each region's counterpart in the microbatch's own trace.
         cuts_start: Whether rows that are trimmed lose their first positions.
         silent: Whether to leave out what only prints.
+        is_differentiated: Whether custom rules, not their functions, give the values.
+        once: Its part of what is added to a sum once. By default the first has it all.
     """
 
-    proof: proof.Proof
     ids: Array
     mesh: AbstractMesh
-    gathered: Axes
     fold_in: Callable[[Array, Array], Array]
-    own_regions: Mapping[Node, Node]
-    cuts_start: bool
-    silent: bool
+    batch: Batch | None = None
+    gathered: Axes = ()
+    own_regions: Mapping[Node, Node] = dataclasses.field(default_factory=dict)
+    cuts_start: bool = False
+    silent: bool = True
+    is_differentiated: bool = False
+    once: Array | None = None
 
-    @property
-    def share(self) -> float:
-        return len(self.ids) / self.proof.total
+    def share(self, node: Node) -> float:
+        """Its share of the rows that `node` works on."""
+        total = self.batch.rows if self.batch else node.total
+        return len(self.ids) / total if total else 1
 
-    def _fewer(self, size: int) -> int:
-        return int(size) * len(self.ids) // self.proof.total
+    def _fewer(self, size: int, rows: Rows) -> int:
+        return int(size) * len(self.ids) // rows.total
 
-    def _resize(self, sizes: Sequence[int], axis: int) -> tuple[int, ...]:
-        return (*sizes[:axis], self._fewer(sizes[axis]), *sizes[axis + 1 :])
+    def _resize(self, sizes: Sequence[int], rows: Rows) -> tuple[int, ...]:
+        own = self._fewer(sizes[rows.axis], rows)
+        return (*sizes[: rows.axis], own, *sizes[rows.axis + 1 :])
 
     def shape(self, x: Value) -> tuple[int, ...]:
-        return self._resize(x.shape, x.fact.rows.axis) if x.fact.rows else x.shape
+        return self._resize(x.shape, x.fact.rows) if x.fact.rows else x.shape
 
-    def run(self, nodes: Sequence[Node], env: Values, plain_sums: bool = False) -> None:
-        """Runs proved `nodes`, and adds their results to `env`.
+    def step(self, node: Node, args: list[Array]) -> list[Array]:
+        """Runs a proved node. A mean that enters or leaves a region is its own."""
+        if node.name == COPY:
+            return args
+        if self.silent and node.name in PRINTS:
+            return []
+        pairs = zip(node.inputs, node.operands, args, strict=True)
+        args = [self.convert(y, x, operand.fact) for x, operand, y in pairs]
+        with self._context(node):
+            return self._node(node, args)
 
-        A sum over rows is scaled up to stand for the whole batch's, so that it is
-        averaged like any mean. With `plain_sums` it is left as it is.
-        """
-        for node in nodes:
-            if not (self.silent and node.name in proof.PRINTS):
-                args = [read(env, x) for x in node.inputs]
-                with self._context(node):
-                    results = self._node(node, args, plain_sums)
-                env.update(zip(node.outputs, results, strict=True))
+    def _step_in_body(self, node: Node, args: list[Array]) -> list[Array]:
+        """Like `step`, where a region's mean is carried on as a part of a sum."""
+        if not node.members:
+            return self.step(node, args)
+        share = self.share(node)
+        pairs = zip(node.inputs, args, strict=True)
+        args = [_scale(y, 1 / share) if x.fact.summed else y for x, y in pairs]
+        results = zip(node.outputs, self.step(node, args), strict=True)
+        return [_scale(y, share) if x.fact.summed else y for x, y in results]
 
-    def _call(self, body: Graph, *args: Array) -> list[Array]:
-        env = dict(zip(body.inputs, args, strict=True))
-        nodes, _ = graph.needed(body.nodes, body.outputs, keep=proof.has_effects)
-        self.run(nodes, env)
-        return [jnp.asarray(read(env, x)) for x in body.outputs]
+    def call(
+        self, body: Graph, args: Sequence[Array], wanted: Sequence[Fact] = ()
+    ) -> list[Array]:
+        """Runs a body. Its first results are converted to have the `wanted` facts."""
+        env = dict(zip(body.inputs, args, strict=False))
+        nodes, _ = graph.needed(body.nodes, body.outputs, keep=lambda x: x.has_effects)
+        jaxprs.evaluate(nodes, env, self._step_in_body)
+        facts = [*wanted, *(x.fact for x in body.outputs[len(wanted) :])]
+        pairs = zip(body.outputs, facts, strict=True)
+        return [jnp.asarray(self.convert(jaxprs.read(env, x), x, fact)) for x, fact in pairs]
+
+    def convert(self, array: Array, x: Value, wanted: Fact) -> Array:
+        """Takes this microbatch's part of a shared `x`, if rows or a sum are wanted."""
+        if self.batch and x.constant is not None:
+            array = self.batch.number(x)
+        if wanted.is_shared or not x.fact.is_shared:
+            return array
+        array = jnp.asarray(array)
+        if wanted.rows:
+            rows = wanted.rows.definite(x.shape)
+            own = self._positions(x, rows, self.ids % rows.total, rows.total)
+            whole = arrays.replicate(array, rows.axis)
+            taken = jnp.take(whole, own, rows.axis, mode="clip")
+            return self.place(taken, x, has_rows=True)
+        if x.fact.zero:
+            return array
+        if self.once is not None:
+            return (array * self.once.astype(array.dtype)).astype(array.dtype)
+        is_first = jnp.any(arrays.replicate(self.ids) == 0)
+        return jnp.where(is_first, array, jnp.zeros_like(array))
 
     @contextlib.contextmanager
     def _context(self, node: Node) -> Iterator[None]:
@@ -156,11 +204,11 @@ class Replay:
         mesh = _retyped(here, x.mesh.abstract_mesh)
         return x.update(mesh=mesh, spec=localize.without(x.spec, mesh.manual_axes))
 
-    def place(self, x: Array, like: Value) -> Array:
+    def place(self, x: Array, like: Value, has_rows: bool = False) -> Array:
         """Shards `x` as the whole batch's trace had it."""
         if (sharding := arrays.explicit_sharding(like.aval)) is None:
             return x
-        sharding = self._sharding(sharding, bool(like.fact.rows))
+        sharding = self._sharding(sharding, has_rows or bool(like.fact.rows))
         same = jax.typeof(x).sharding.spec == sharding.spec
         fits = same or not sharding.mesh.explicit_axes
         return x if fits else jax.sharding.reshard(x, sharding)
@@ -169,90 +217,124 @@ class Replay:
         self, node: Node, args: Sequence[Array], **changes: object
     ) -> list[Array]:
         eqn, has_rows = node.eqn, any(x.fact.rows for x in node.outputs)
-        params = jaxprs.map_params(
-            eqn,
-            lambda x: isinstance(x, NamedSharding),
-            lambda x: self._sharding(x, has_rows),
-        )
+        params = eqn.params
+        if not self.mesh.empty:
+            params = jaxprs.map_params(
+                eqn,
+                lambda x: isinstance(x, NamedSharding),
+                lambda x: self._sharding(x, has_rows),
+            )
         params = eqn.primitive.get_bind_params(params | changes)
         results = eqn.primitive.bind(*args, **params)
         return list(results) if eqn.primitive.multiple_results else [results]
 
-    def _node(self, node: Node, args: list[Array], plain_sums: bool) -> list[Array]:
-        calls = [functools.partial(self._call, body) for body in node.bodies]
+    def _node(self, node: Node, args: list[Array]) -> list[Array]:
         if node.name == SCOPE:
             return self._region(node, args)
-        if node.name == "scan":
-            return self._scan(node, args)
+        if node.name == "pvary":  # Each operation varies its own operands.
+            return args
+        axes = self._varying(node, args)
+        args = mapped.vary(args, axes) if axes else args
+        if node.bodies:
+            return self._nested(node, args, functools.partial(mapped.vary, axes=axes))
+        rows = node.outputs[0].fact.rows if node.outputs else None
+        is_draw = node.name in hints.DRAWS and not node.operands[0].fact.rows
+        if is_draw and (rows or node.full):
+            return [self._draw(node, args[0], rows)]
+        if node.full and node.full.outputs[0].shape != node.outputs[0].shape:
+            return [self._cropped(node, node.full, args[0])]
+        if rows and node.name == "iota" and node.eqn.params["dimension"] == rows.axis:
+            return [self._iota(node.outputs[0], rows)]
+        return self._primitive(node, args, rows)
+
+    def _varying(self, node: Node, args: list[Array]) -> frozenset[object]:
+        """The checked axes of a `shard_map` over which its operands have to vary."""
+        if not self.mesh.manual_axes:
+            return frozenset()
+        has_parts = node.bodies and not all(x.fact.is_shared for x in node.outputs)
+        return mapped.varying([args, self.ids if has_parts else ()])
+
+    def _nested(
+        self, node: Node, args: list[Array], vary: Callable[[list[Array]], list[Array]]
+    ) -> list[Array]:
+        facts = [x.fact for x in node.outputs]
+
+        def call(body: Graph, *args: Array) -> list[Array]:
+            return vary(self.call(body, args, facts))
+
+        calls = [functools.partial(call, body) for body in node.bodies]
+        if node.name in graph.CUSTOM:
+            return custom_rules.run(self._detached(), self.ids, node, args, vary)
         if node.name == "cond":
             if (platforms := node.eqn.params.get("branches_platforms")) is None:
                 return lax.switch(args[0], calls, *args[1:])
             pairs = zip(platforms, calls, strict=True)
             named = {name: f for names, f in pairs for name in names or ["default"]}
             return lax.platform_dependent(*args[1:], **named)
-        if node.name == "while":
-            tested, carried = node.eqn.params["cond_nconsts"], len(node.outputs)
-            return lax.while_loop(
-                lambda carry: calls[0](*args[:tested], *carry)[0],
-                lambda carry: calls[1](*args[tested:-carried], *carry),
-                args[-carried:],
-            )
-        if node.name == "custom_jvp_call":
-            return self._custom_jvp(node, args)
-        if node.name == "custom_vjp_call":
-            return self._custom_vjp(node, args)
         if (options := jaxprs.remat_options(node.eqn)) is not None:
             return jax.checkpoint(calls[0], **options)(*args)
-        if is_sum(node):
-            return [self._sum(node, args, plain_sums)]
-        rows = node.outputs[0].fact.rows if node.outputs else None
-        if (
-            node.name in proof.DRAWS
-            and not node.inputs[0].fact.rows
-            and (rows or node.full)
-        ):
-            return [self._draw(node, args[0], rows)]
-        if node.full and node.full.outputs[0].shape != node.outputs[0].shape:
-            return [self._cropped(node, node.full, args[0])]
-        if rows is None:
-            return self._bind(node, args)
-        if node.name == "iota" and node.eqn.params["dimension"] == rows.axis:
-            return [self._iota(node.outputs[0], rows)]
-        return self._primitive(node, args, rows)
+        scan, count = jaxprs.as_scan(node.eqn), len(node.outputs)
+        first = scan.num_consts if scan else len(args) - count
+        count = scan.num_carry if scan else count
+        starts = zip(args[first:], node.operands[first:], facts[:count], strict=False)
+        carry = vary([self.convert(*x) for x in starts])
+        if scan is None:
+            tested = node.eqn.params["cond_nconsts"]
+            return lax.while_loop(
+                lambda carry: self.call(node.bodies[0], [*args[:tested], *carry])[0],
+                lambda carry: calls[1](*args[tested:first], *carry),
+                carry,
+            )
+        options, xs = dict(scan.options), args[first + count :]
+        options["length"] = len(xs[0]) if xs else options["length"]
 
-    def _primitive(self, node: Node, args: list[Array], rows: Rows) -> list[Array]:
-        params, ours = node.eqn.params, next((x.fact.rows for x in node.inputs), None)
-        changes: dict[str, object] = {
-            k: self._resize(params[k], rows.axis) for k in _SIZES.get(node.name, ())
-        }
+        def trip(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+            given = [*args[:first], *carry, *xs]
+            results = vary(self.call(node.bodies[0], given, facts[:count]))
+            return results[:count], results[count:]
+
+        carry, ys = lax.scan(trip, carry, xs, **options)
+        return [*carry, *ys]
+
+    def _detached(self) -> Callable[[Array], "Replay"]:
+        """A rule runs after the trace that called it, and so is handed `ids` anew."""
+        fields = {k: x for k, x in vars(self).items() if k not in ("ids", "once")}
+        return lambda ids: Replay(ids=ids, **fields)
+
+    def _primitive(self, node: Node, args: list[Array], rows: Rows | None) -> list[Array]:
+        params, changes = node.eqn.params, dict[str, object]()
+        if "indices_are_sorted" in params and node.operands[1].fact.rows:
+            changes["indices_are_sorted"] = False  # Rows may come in any order.
+            if (column := layouts.own_column(node)) is not None:
+                args[1] = _count_locally(args[1], node.operands[1], column)
+        if rows is None:
+            return self._bind(node, args, **changes)
+        changes |= {k: self._resize(params[k], rows) for k in _SIZES.get(node.name, ())}
+        ours = next((x.fact.rows for x in node.operands), None)
+        if node.name == "tile" and not ours:
+            changes["reps"] = self._resize(params["reps"], rows)
         if node.name == "split" and params["axis"] == rows.axis:
-            changes["sizes"] = tuple(map(self._fewer, params["sizes"]))
+            changes["sizes"] = tuple(self._fewer(n, rows) for n in params["sizes"])
         if node.name == "pad":
             config = list(params["padding_config"])
-            config[rows.axis] = tuple(map(self._fewer, config[rows.axis]))
+            config[rows.axis] = tuple(self._fewer(n, rows) for n in config[rows.axis])
             changes["padding_config"] = tuple(config)
-        if node.name == "gather" and ours and not node.inputs[1].fact.rows:
-            changes["slice_sizes"] = self._resize(params["slice_sizes"], ours.axis)
-        if "indices_are_sorted" in params:  # Rows may come in any order.
-            changes["indices_are_sorted"] = False
-            if (column := layouts.own_column(node)) is not None:
-                args[1] = _count_locally(args[1], node.inputs[1], column)
+        if node.name == "gather" and ours and not node.operands[1].fact.rows:
+            changes["slice_sizes"] = self._resize(params["slice_sizes"], ours)
         return self._bind(node, args, **changes)
 
-    def _sum(self, node: Node, args: list[Array], plain: bool) -> Array:
-        if node.name == "scatter-add":
-            args[2] = _scale(args[2], 1 / self.share)
-            return self._bind(node, args, indices_are_sorted=False)[0]
-        (total,) = self._bind(node, args)
-        return total if plain else _scale(total, 1 / self.share)
+    def _positions(self, x: Value, rows: Rows, ids: Array, total: int) -> Array:
+        """Where the entries of the rows `ids` lie, along an axis of `total` rows."""
+        inner, ids = rows.inner or 1, arrays.replicate(ids)
+        outer = x.shape[rows.axis] // (rows.total * inner)
+        starts = jnp.arange(outer, dtype=ids.dtype)[:, None] * total + ids[None]
+        return (starts.reshape(-1, 1) * inner + jnp.arange(inner, dtype=ids.dtype)[None]).ravel()
 
-    def _positions(self, x: Value, rows: Rows) -> Array:
-        """Where this microbatch's entries lie along the whole batch's axis of rows."""
-        inner, ids = x.shape[rows.axis] // self.proof.total, arrays.replicate(self.ids)
-        return (ids[:, None] * inner + jnp.arange(inner, dtype=ids.dtype)[None]).ravel()
+    def _total(self, rows: Rows) -> int:
+        return self.batch.rows if self.batch else rows.total
 
     def _iota(self, x: Value, rows: Rows) -> Array:
-        own = self._positions(x, rows).astype(x.aval.dtype)
+        own = self._positions(x, rows, self.ids, self._total(rows)).astype(x.aval.dtype)
         return self.place(lax.broadcast_in_dim(own, self.shape(x), (rows.axis,)), x)
 
     def _draw(self, node: Node, key: Array, rows: Rows | None) -> Array:
@@ -261,14 +343,17 @@ class Replay:
         if node.name == "random_bits" and node.inputs[0].fact.keyed and rows:
             own = self.fold_in(key, arrays.replicate(self.ids)[0])
             return self._bind(node, [own], shape=self.shape(x)[key.ndim :])[0]
-        sizes = zip(x.shape, full.outputs[0].shape, strict=True)
+        shape = list(full.outputs[0].shape)
+        sizes = zip(x.shape, shape, strict=True)
         positions = [jnp.arange(n) + (m - n) * self.cuts_start for n, m in sizes]
         if rows:
-            positions[rows.axis] = self._positions(x, rows)
-        if draws.is_counted(full):
-            return self.place(draws.at(full, key, positions), x)
-        whole = {k: None for k in full.eqn.params if k == "out_sharding"}
-        return self.place(self._bind(full, [key], **whole)[0][jnp.ix_(*positions)], x)
+            positions[rows.axis] = self._positions(x, rows, self.ids, self._total(rows))
+            shape[rows.axis] = shape[rows.axis] // rows.total * self._total(rows)
+        if draws.is_counted(full, shape):
+            return self.place(draws.at(full, key, shape, positions), x)
+        changes = {k: None for k in full.eqn.params if k == "out_sharding"}
+        (whole,) = self._bind(full, [key], shape=tuple(shape[key.ndim :]), **changes)
+        return self.place(whole[jnp.ix_(*positions)], x)
 
     def _cropped(self, node: Node, full: Node, keys: Array) -> Array:
         """What each row's own key draws at full length, less the positions cut."""
@@ -278,27 +363,14 @@ class Replay:
         ]
         return drawn[tuple(slice(a, a + n) for a, n in zip(starts, shape, strict=True))]
 
-    def _scan(self, node: Node, args: list[Array]) -> list[Array]:
-        scan = jaxprs.as_scan(node.eqn)
-        assert scan is not None
-        consts, count = args[: scan.num_consts], scan.num_carry
-        moving, options = args[scan.num_consts :], dict(scan.options)
-        if proof.mapped_rows(node):
-            options["length"] = self._fewer(options["length"])
-
-        def step(
-            carry: list[Array], xs: list[Array]
-        ) -> tuple[list[Array], list[Array]]:
-            results = self._call(node.bodies[0], *consts, *carry, *xs)
-            return results[:count], results[count:]
-
-        carry, ys = lax.scan(step, moving[:count], moving[count:], **options)
-        return [*carry, *ys]
-
     def _region(self, node: Node, args: list[Array]) -> list[Array]:
         given = dict(zip(node.inputs, args, strict=True))
-        found = regions.match(node, self.own_regions.get(node), self.shape)
-        if proof.draws_by_row(node):
+
+        def shape(x: Value) -> tuple[int, ...]:
+            return jnp.shape(given[x]) if x in given else self.shape(x)
+
+        found = regions.match(node, self.own_regions.get(node), shape)
+        if regions.draws_by_row(node):
             first = arrays.replicate(self.ids)[0]
             for x in node.inputs:
                 if x.fact.keyed and samples.is_key(x) and not x.fact.rows:
@@ -307,97 +379,10 @@ class Replay:
             own: given[x] if own is x else _reshape(given[x], own.shape)
             for own, x in found.inputs.items()
         }
-        run_whole(
-            [x for x in found.nodes if not (self.silent and x.name in proof.PRINTS)],
-            env,
-        )
+        nodes = [x for x in found.nodes if not (self.silent and x.name in PRINTS)]
+        jaxprs.evaluate(nodes, env, as_traced)
         results = zip(found.outputs, node.outputs, strict=True)
-        return [_reshape(read(env, own), self.shape(x)) for own, x in results]
-
-    def _derivative(self, node: Node, varied: Sequence[bool]) -> tuple[bool, ...]:
-        """The inputs to differentiate by: those that were proved, if they will do."""
-        active = proof.differentiated(node)
-        is_proved = any(x.fact.active for x in node.inputs)
-        if is_proved and all(map(bool.__ge__, active, varied)):
-            return active
-        results = [x.fact for x in node.outputs]
-        if met := self.proof.rule(node, tuple(varied), results):
-            raise ValueError(
-                f"Rows meet in a derivative at {jaxprs.location(*met)}, which "
-                'reduction="auto" had no reason to read. To differentiate this far, '
-                'use `jaccum.microbatch(..., out_reduction="auto")`.'
-            )
-        return tuple(varied)
-
-    def _detached(self) -> Callable[[Array], "Replay"]:
-        """A rule runs after the trace that called it, and so is handed `ids` anew."""
-        fields = {k: x for k, x in vars(self).items() if k != "ids"}
-        return lambda ids: Replay(ids=ids, **fields)
-
-    def _custom_jvp(self, node: Node, args: list[Array]) -> list[Array]:
-        with_ids = self._detached()
-
-        @jax.custom_jvp
-        def fun(ids: Array, *args: Array) -> list[Array]:
-            return with_ids(ids)._call(node.bodies[0], *args)
-
-        def rule(
-            given: Sequence[Array], tangents: Sequence[Array]
-        ) -> tuple[list[Array], list[Array]]:
-            varied = [not isinstance(x, SymbolicZero) for x in tangents[1:]]
-            active = with_ids(given[0])._derivative(node, varied)
-            (both,), count = derivatives.of(node, active), len(node.outputs)
-            moved = map(_instantiate, itertools.compress(tangents[1:], active))
-            results = with_ids(given[0])._call(both, *given[1:], *moved)
-            pushed = iter(results[count:])
-            return results[:count], [
-                next(pushed) if proof.is_inexact(x) else _no_tangent(y)
-                for x, y in zip(node.outputs, results, strict=False)
-            ]
-
-        fun.defjvp(rule, symbolic_zeros=True)
-        return fun(self.ids, *args)
-
-    def _custom_vjp(self, node: Node, args: list[Array]) -> list[Array]:
-        is_shared = not any(x.fact.rows or x.fact.averaged for x in node.inputs)
-        count, share = len(node.outputs), 1 if is_shared else self.share
-        active, with_ids = proof.differentiated(node), self._detached()
-
-        @jax.custom_vjp
-        def fun(ids: Array, *args: Array) -> list[Array]:
-            return with_ids(ids)._call(node.bodies[0], *args)
-
-        def forward(ids: Array, *args: Array) -> tuple[list[Array], list[Array]]:
-            first, _ = derivatives.of(node, with_ids(ids)._derivative(node, active))
-            results = with_ids(ids)._call(first, *args)
-            return results[:count], [ids, *results[count:]]
-
-        def backward(
-            saved: list[Array], cotangents: list[Array]
-        ) -> tuple[Array | None, ...]:
-            ids, *kept = saved
-            # Without rows, a microbatch's cotangent is its share of the batch's.
-            given = [
-                _scale(y, 1 if x.fact.rows else 1 / share)
-                for x, y in zip(node.outputs, cotangents, strict=True)
-                if proof.is_inexact(x)
-            ]
-            second = derivatives.of(node, active)[1]
-            grads = iter(with_ids(ids)._call(second, *kept, *given))
-            return None, *(
-                _scale(next(grads), 1 if x.fact.rows else share) if on else None
-                for x, on in zip(node.inputs, active, strict=True)
-            )
-
-        fun.defvjp(forward, backward)
-        return fun(self.ids, *args)
-
-
-def is_sum(node: Node) -> bool:
-    """Whether it is a primitive that sums over rows."""
-    is_primitive = not (node.bodies or node.members)
-    has_rows = any(x.fact.rows for x in node.inputs)
-    return is_primitive and has_rows and any(x.fact.averaged for x in node.outputs)
+        return [_reshape(jaxprs.read(env, own), self.shape(x)) for own, x in results]
 
 
 def _retyped(here: AbstractMesh, there: AbstractMesh) -> AbstractMesh:
@@ -411,7 +396,9 @@ def _retyped(here: AbstractMesh, there: AbstractMesh) -> AbstractMesh:
 def _scale(x: Array, factor: float) -> Array:
     if factor == 1:
         return x
-    return (x.astype(arrays.at_least_float32(x.dtype)) * factor).astype(x.dtype)
+    scaled = x.astype(arrays.at_least_float32(x.dtype)) * factor
+    is_float = jnp.issubdtype(x.dtype, jnp.inexact)
+    return (scaled if is_float else jnp.round(scaled)).astype(x.dtype)
 
 
 def _reshape(x: Array, shape: tuple[int, ...]) -> Array:
@@ -427,15 +414,3 @@ def _count_locally(indices: Array, like: Value, column: int) -> Array:
         for axis in (like.fact.rows.axis, indices.ndim - 1)
     )
     return jnp.where(columns == column, own, indices)
-
-
-def _instantiate(x: Array | SymbolicZero) -> Array:
-    return (
-        arrays.full_like(cast(ShapedArray, x.aval), 0)
-        if isinstance(x, SymbolicZero)
-        else x
-    )
-
-
-def _no_tangent(x: Array) -> Array:
-    return cast(Array, SymbolicZero(jax.typeof(x).to_tangent_aval()))

@@ -9,8 +9,7 @@ from jaccum._jaxpr.flow import NONE, Labels
 from jaccum._jaxpr.jaxprs import Equation
 from jaccum._partition.graph import Node, Value
 
-NAMES = ("random_bits", "random_split", "random_gamma", "rng_bit_generator")
-"""What these make of one key depends on the shape of their last result."""
+_KEEP_KEYS = ("random_clone", "random_fold_in", "random_unwrap", "random_wrap")
 
 LISTED = "a key whose draws need only match in distribution"
 _BY_ROW = "something that each row has its own of"
@@ -22,19 +21,29 @@ def is_key(x: Value) -> bool:
     return is_raw or "key<" in str(dtype)
 
 
+def is_draw(eqn: Equation) -> bool:
+    """Whether what it makes of a key may depend on the shape of its last result."""
+    name, first = jaxprs.name(eqn), eqn.invars[0].aval if eqn.invars else None
+    takes_key = "key<" in str(getattr(first, "dtype", None)) and bool(eqn.outvars)
+    if not takes_key or name in _KEEP_KEYS:
+        return name in ("rng_bit_generator", "rng_uniform")
+    return name == "random_split" or "key<" not in str(eqn.outvars[-1].aval.dtype)
+
+
 class _Draws(flow.Flow):
     """Finds each draw's size, with the loops that repeat it, and its key's labels."""
 
     def __init__(self, node: Node) -> None:
         super().__init__()
         self.found: dict[tuple[int, tuple[int, ...]], set[Labels]] = {}
-        env = {x: _origin(x) for x in node.inputs}
+        operands = zip(node.inputs, node.operands or node.inputs, strict=True)
+        env = {x: _origin(operand) for x, operand in operands}
         for x in node.members or [node]:
             results = self.step(x.eqn, [env.get(y, NONE) for y in x.inputs])
             env.update(zip(x.outputs, results, strict=True))
 
     def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
-        if jaxprs.name(eqn) in NAMES:
+        if is_draw(eqn):
             scans = filter(None, map(jaxprs.as_scan, self.enclosing))
             size = *(x.options["length"] for x in scans), *eqn.outvars[-1].aval.shape
             self.found.setdefault((id(eqn), size), set()).add(operands[0])

@@ -283,3 +283,6 @@ def densify(tree: object) -> PyTree:
                 f"{size:,} elements. `jaccum.lazy` and `max_rows` keep it sparse."
             )
     return jax.tree.map(to_dense, tree, is_leaf=is_sparse)
+
+
+Gradient = Array | IndexedSlices

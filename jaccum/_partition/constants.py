@@ -1,0 +1,111 @@
+"""Finding the constants that count the rows, where a twin has not shown them."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+
+from jaccum._jaxpr import jaxprs
+from jaccum._partition import graph, layouts
+from jaccum._partition.graph import COPY, Node, Value
+
+
+def mark_means(nodes: Sequence[Node], total: int) -> None:
+    """Takes a sum over a constant that equals its rows, or its entries, for a mean."""
+    _Means(nodes, total).mark()
+    for node in nodes:
+        for body in node.bodies:
+            mark_means(body.nodes, total)
+
+
+class _Means:
+    def __init__(self, nodes: Sequence[Node], total: int) -> None:
+        self._nodes, self._total = nodes, total
+        self._makers = {x: node for node in nodes for x in node.outputs}
+        self._readers: dict[Value, list[Node]] = collections.defaultdict(list)
+        self._of_rows: set[Value] = set()
+        for node in nodes:
+            for x in node.inputs:
+                self._readers[x].append(node)
+            if node.total or not self._of_rows.isdisjoint(node.inputs):
+                self._of_rows.update(node.outputs)
+
+    def mark(self) -> None:
+        for node in self._nodes:
+            if node.total and not node.members:
+                for x in (x for x in node.outputs if x.fact.summed):
+                    self._mark_sum(node, x)
+
+    def _mark_sum(self, node: Node, x: Value) -> None:
+        before = list(self._before(node))
+        counts = {self._total, *(n for step in (node, *before) for n in _entries(step))}
+        for after in self._after(x, 0):
+            factors = [pair for step in (*after, *before) for pair in self._factors(step)]
+            if any(self._is_count(y, sign) for y, sign in factors):
+                continue
+            literals = ((y, sign) for f, sign in factors for y in self._literals(f))
+            for y, sign in literals:
+                if any(math.isclose((y.number or 0) * n ** (sign > 0), n ** (sign < 0), rel_tol=1e-6) for n in counts if n > 1):
+                    y.exponent = -sign
+                    break
+
+    def _is_count(self, x: Value, sign: int) -> bool:
+        """Whether a factor already grows with the batch, or shrinks with it."""
+        if x in self._of_rows:
+            return not x.fact.rows or sign < 0 and x.shape == ()
+        return any(y.exponent != 0 for y in self._literals(x))
+
+    def _literals(self, x: Value) -> list[Value]:
+        """The numbers that `x` is made of, if it is made of nothing else."""
+        if x in self._of_rows or x.fact.trained or math.prod(x.shape) > 1:
+            return []
+        if x not in self._makers:
+            return [x] if x.number is not None else []
+        return [y for given in self._makers[x].inputs for y in self._literals(given)]
+
+    def _factors(self, node: Node) -> Iterator[tuple[Value, int]]:
+        """What it multiplies by, with 1, and divides by, with -1."""
+        if node.name == "div":
+            yield node.inputs[1], -1
+        if node.name == "mul":
+            made = (x for x in node.inputs if self._is_reciprocal(x) or self._literals(x))
+            yield from ((x, 1) for x in made)
+
+    def _is_reciprocal(self, x: Value) -> bool:
+        node = self._makers.get(x)
+        return bool(node and node.name == "div" and self._literals(node.inputs[0]))
+
+    def _after(self, x: Value, depth: int) -> Iterator[list[Node]]:
+        """The chains of linear operations that start from `x`."""
+        readers = [node for node in self._readers[x] if _passes_on(node, x)]
+        if not readers or depth > 16:
+            yield []
+        for node in readers[: 4 if depth < 4 else depth <= 16]:
+            yield from ([node, *rest] for rest in self._after(node.outputs[0], depth + 1))
+
+    def _before(self, node: Node) -> Iterator[Node]:
+        """The linear operations, within a row, that end in `node`."""
+        while rows := [x for x in node.inputs if x.fact.rows and x in self._makers]:
+            x = max(rows, key=lambda x: x.fact.trained)
+            node = self._makers[x]
+            if len(node.inputs) > 2 or not any(_passes_on(node, y) for y in node.inputs):
+                return
+            if node.name in ("add", "sub", *layouts.PRODUCTS[1:]):
+                return
+            yield node
+
+
+def _passes_on(node: Node, x: Value) -> bool:
+    if node.name in (COPY, "mul"):
+        return True
+    if node.name == "div":
+        return x is node.inputs[0]
+    return not (node.bodies or node.members) and x in layouts.addends(node)
+
+
+def _entries(node: Node) -> Iterator[int]:
+    """How many entries it sums, for each of its results and in all."""
+    scan = jaxprs.as_scan(node.eqn) if node.bodies else None
+    for inner in graph.walk([node]):
+        if inner.name in ("reduce_sum", "dot_general") and inner.total:
+            size = math.prod(inner.inputs[0].shape) * (scan.options["length"] if scan else 1)
+            yield from (size, size // max(math.prod(inner.outputs[0].shape), 1))
