@@ -1,16 +1,38 @@
 """Following labels through a program, from its inputs to its outputs."""
 
-from collections.abc import Hashable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from jaccum._jaxpr import jaxprs
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
 
 Labels = frozenset[Hashable]
 NONE: Labels = frozenset()
+_T = TypeVar("_T")
 
 
 def union(labels: Iterable[Labels]) -> Labels:
     return NONE.union(*labels)
+
+
+def fixed_point(
+    step: Callable[[list[_T]], Sequence[_T]],
+    carry: Sequence[_T],
+    join: Callable[[_T, _T], _T],
+) -> list[_T]:
+    """Joins what `step` makes of `carry` to it, until that changes nothing.
+
+    Returns:
+        The last carry, and then any further outputs that `step` gave for it.
+    """
+    carry = list(carry)
+    while True:
+        outputs = step(carry)
+        joined = [join(a, b) for a, b in zip(carry, outputs, strict=False)]
+        if joined == carry:
+            return [*carry, *outputs[len(carry) :]]
+        carry = joined
 
 
 class Flow:
@@ -88,14 +110,12 @@ class Flow:
         self, eqn: Equation, body: Program, inputs: list[Labels], first: int, count: int
     ) -> list[Labels]:
         """The body's inputs from `first` on are the `count` values that it carries."""
-        carry = inputs[first : first + count]
-        while True:
-            given = [*inputs[:first], *carry, *inputs[first + count :]]
-            outputs = self.enter(eqn, body, given)
-            grown = [a | b for a, b in zip(carry, outputs, strict=False)]
-            if grown == carry:
-                return [*carry, *outputs[count:]]
-            carry = grown
+        before, after = inputs[:first], inputs[first + count :]
+        return fixed_point(
+            lambda carry: self.enter(eqn, body, [*before, *carry, *after]),
+            inputs[first : first + count],
+            operator.or_,
+        )
 
 
 class Recording(Flow):

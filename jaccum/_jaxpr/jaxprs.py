@@ -15,6 +15,7 @@ from typing import (
     Protocol,
     TypeAlias,
     TypeVar,
+    cast,
 )
 
 import jax
@@ -52,6 +53,7 @@ Jaxpr: TypeAlias = Any
 """Open or closed. Its fields differ between releases: read it with `program`."""
 
 _T = TypeVar("_T")
+_Atom = TypeVar("_Atom", bound=Hashable)
 Environment: TypeAlias = dict[Variable, Array]
 
 # These keep an axis and still move values along it, under the parameter given.
@@ -76,6 +78,18 @@ class Structure(Protocol):
 
     def children(self) -> list["Structure"]: ...
     def unflatten(self, leaves: Iterable[object]) -> Any: ...
+
+
+class Node(Protocol):
+    """What `evaluate` needs of an equation. An operand with a `val` is a constant."""
+
+    @property
+    def invars(self) -> Sequence[Hashable]: ...
+    @property
+    def outvars(self) -> Sequence[Hashable]: ...
+
+
+_Node = TypeVar("_Node", bound=Node)
 
 
 class Program(NamedTuple):
@@ -103,12 +117,12 @@ def trace(fun: Callable[..., object], *args: object) -> tuple[Program, Structure
     return program(jaxpr), jax.tree.structure(result)
 
 
-def is_literal(atom: Variable) -> bool:
+def is_literal(atom: Hashable) -> bool:
     return hasattr(atom, "val")
 
 
-def read(env: Mapping[Variable, _T], atom: Variable) -> _T | Array:
-    return atom.val if is_literal(atom) else env[atom]
+def read(env: Mapping[_Atom, _T], atom: _Atom) -> _T | Array:
+    return cast(Variable, atom).val if is_literal(atom) else env[atom]
 
 
 def variables(atoms: Sequence[Variable]) -> list[Variable]:
@@ -185,11 +199,20 @@ def bind(eqn: Equation, args: Sequence[Array]) -> list[Array]:
     return list(out) if eqn.primitive.multiple_results else [out]
 
 
+def evaluate(
+    equations: Iterable[_Node],
+    env: dict[Any, _T],
+    step: Callable[[_Node, list[_T | Array]], Iterable[_T]],
+) -> None:
+    """Adds each equation's results to `env`, as `step` makes them from its operands."""
+    for eqn in equations:
+        results = step(eqn, [read(env, x) for x in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+
+
 def run(program: Program, args: Sequence[Array]) -> list[Array]:
     env = program.environment(args)
-    for eqn in program.equations:
-        outputs = bind(eqn, [read(env, x) for x in eqn.invars])
-        env.update(zip(eqn.outvars, outputs, strict=True))
+    evaluate(program.equations, env, bind)
     return [read(env, x) for x in program.outputs]
 
 
