@@ -96,28 +96,25 @@ def run(
     caches = caches or _Caches({}, {})
     env, none = program.environment(args), Copies({})
     copies = {program.inputs[i]: x for i, x in given.items()}
-    for eqn in program.equations:
-        inputs = [jaxprs.read(env, x) for x in eqn.invars]
+
+    def step(eqn: Equation, inputs: list[Array]) -> list[Array]:
         held = [
             none if jaxprs.is_literal(x) else copies.get(x, none) for x in eqn.invars
         ]
         if not any(x.narrow for x in held):
-            outputs = jaxprs.bind(eqn, inputs)
-        elif (narrow := held[0].narrow.get(_narrowing(eqn) or "")) is not None:
+            return jaxprs.bind(eqn, inputs)
+        if (narrow := held[0].narrow.get(_narrowing(eqn) or "")) is not None:
             with jaxprs.context(eqn):
-                outputs = [
-                    _cast(inputs[0], narrow) if held[0].differentiated else narrow
-                ]
-        elif primitives.rearranges(eqn):
-            outputs = jaxprs.bind(eqn, inputs)
-            moved = {k: jaxprs.bind(eqn, [x]) for k, x in held[0].narrow.items()}
-            for i, x in enumerate(eqn.outvars):
-                copies[x] = Copies(
-                    {k: moved[k][i] for k in moved}, held[0].differentiated
-                )
-        else:
-            outputs = _enter(eqn, inputs, held, caches)
-        env.update(zip(eqn.outvars, outputs, strict=True))
+                return [_cast(inputs[0], narrow) if held[0].differentiated else narrow]
+        if not primitives.rearranges(eqn):
+            return _enter(eqn, inputs, held, caches)
+        outputs = jaxprs.bind(eqn, inputs)
+        moved = {k: jaxprs.bind(eqn, [x]) for k, x in held[0].narrow.items()}
+        for i, x in enumerate(eqn.outvars):
+            copies[x] = Copies({k: moved[k][i] for k in moved}, held[0].differentiated)
+        return outputs
+
+    jaxprs.evaluate(program.equations, env, step)
     return [jaxprs.read(env, x) for x in program.outputs]
 
 

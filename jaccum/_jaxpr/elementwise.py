@@ -10,7 +10,7 @@ an optimizer is given enough rows to choose as it does for the whole table.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, NoReturn, TypeAlias
 
 import jax
@@ -21,16 +21,20 @@ from jax.core import Tracer
 
 from jaccum._base.types import Shaped, Tree
 from jaccum._base.warn import warn
-from jaccum._jaxpr import jaxprs
+from jaccum._jaxpr import flow, jaxprs
+from jaccum._jaxpr.flow import Labels
+from jaccum._jaxpr.jaxprs import Equation, Program, Variable
 from jaccum._rows.slices import IndexedSlices
 
 Counts: TypeAlias = dict[str, int]
 """A number of rows for each table."""
 
+_HELD: Labels = frozenset({"held"})
+
 
 class _Traced(NamedTuple):
     counts: Counts
-    program: jaxprs.Program
+    program: Program
     outline: list[Hashable]
 
 
@@ -58,7 +62,7 @@ def rows_needed(
     """
     grads = {name: table.values for name, table in tables.items()}
     sizes = {name: table.dense_shape[0] for name, table in tables.items()}
-    marks = [False] * len(grads) + [True] * len(jax.tree.leaves(held))
+    marks = [flow.NONE] * len(grads) + [_HELD] * len(jax.tree.leaves(held))
 
     def trace(counts: Counts) -> _Traced:
         args = [
@@ -79,7 +83,7 @@ def rows_needed(
     taken.update(sizes.values())
     inner_axes = {n for x in jax.tree.leaves((grads, held)) for n in x.shape[1:]}
     probe = _probe(attempt, whole, taken)
-    _follow(probe.program, marks, set(probe.counts.values()) - inner_axes)
+    _HeldRows(set(probe.counts.values()) - inner_axes).run(probe.program, marks)
     if _draws_noise(probe.program, set(probe.counts.values())):
         warn(
             "The optimizer inside `lazy` draws random numbers for the touched rows "
@@ -126,55 +130,66 @@ def _probe(
     return whole
 
 
-def _follow(program: jaxprs.Program, marks: list[bool], rows: set[int]) -> None:
-    """Follows the values that come from the parameters' or the state's rows."""
+class _HeldRows(flow.Flow):
+    """Follows the rows of the parameters and the state, and refuses what mixes them.
 
-    def row_axes(aval: Shaped) -> int:
-        return sum(n in rows for n in aval.shape)
+    Args:
+        rows: The lengths that only a table's row axis has.
+    """
 
-    pairs = zip(program.inputs, marks, strict=True)
-    marked = {var for var, mark in pairs if mark and row_axes(var.aval)}
-    for eqn in program.equations:
-        inputs = [not jaxprs.is_literal(x) and x in marked for x in eqn.invars]
-        traversed = jaxprs.axes_traversed(eqn)
-        if any(eqn.invars[0].aval.shape[axis] in rows for axis in traversed):
+    def __init__(self, rows: set[int]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def environment(
+        self, program: Program, inputs: Sequence[Labels]
+    ) -> dict[Variable, Labels]:
+        return super().environment(program, self._with_rows(program.inputs, inputs))
+
+    def step(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
+        return self._with_rows(eqn.outvars, super().step(eqn, operands))
+
+    def operation(self, eqn: Equation, operands: list[Labels]) -> list[Labels]:
+        traversed, labels = jaxprs.axes_traversed(eqn), flow.union(operands)
+        if any(eqn.invars[0].aval.shape[axis] in self._rows for axis in traversed):
             refuse(f"runs `{jaxprs.name(eqn)}` along a table's rows")
-        inner = jaxprs.subprograms(eqn)
-        for sub in inner:
-            # Calls and branches take the last operands. Loops feed values back.
-            if jaxprs.is_call(eqn) or jaxprs.is_branch(eqn):
-                _follow(sub, inputs[len(inputs) - len(sub.inputs) :], rows)
-            else:
-                _follow(sub, [any(inputs)] * len(sub.inputs), rows)
-        if any(inputs):
-            if not inner and any(row_axes(x.aval) != 1 for x in eqn.outvars):
-                refuse(f"combines a table's rows in `{jaxprs.name(eqn)}`")
-            marked.update(x for x in eqn.outvars if row_axes(x.aval))
+        bodies = jaxprs.subprograms(eqn)
+        for body in bodies:  # Any operand may reach any of its inputs.
+            self.enter(eqn, body, [labels] * len(body.inputs))
+        if labels and not bodies and any(self._row_axes(x) != 1 for x in eqn.outvars):
+            refuse(f"combines a table's rows in `{jaxprs.name(eqn)}`")
+        return [labels] * len(eqn.outvars)
+
+    def _row_axes(self, x: Variable) -> int:
+        return sum(n in self._rows for n in x.aval.shape)
+
+    def _with_rows(
+        self, variables: Sequence[Variable], labels: Sequence[Labels]
+    ) -> list[Labels]:
+        pairs = zip(variables, labels, strict=True)
+        return [own if own and self._row_axes(x) else flow.NONE for x, own in pairs]
 
 
-def _draws_noise(program: jaxprs.Program, rows: set[int]) -> bool:
+def _draws_noise(program: Program, rows: set[int]) -> bool:
     """Whether some operation turns a random key into a value for each row."""
-    for eqn in program.equations:
-        if inner := jaxprs.subprograms(eqn):
-            if any(_draws_noise(sub, rows) for sub in inner):
-                return True
-        elif any(_is_key(x.aval) for x in eqn.invars) and any(
-            not _is_key(x.aval) and rows.intersection(x.aval.shape) for x in eqn.outvars
-        ):
-            return True
-    return False
+    return any(
+        not _is_key(x.aval) and rows.intersection(x.aval.shape)
+        for eqn in jaxprs.walk(program)
+        if any(_is_key(x.aval) for x in eqn.invars) and not jaxprs.subprograms(eqn)
+        for x in eqn.outvars
+    )
 
 
 def _is_key(x: Shaped) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _outline(program: jaxprs.Program) -> Iterator[Hashable]:
+def _outline(program: Program) -> Iterator[Hashable]:
     """A program's operations, their connections and its constants, but no shapes."""
     known = {var: _identify(value) for var, value in program.constants.items()}
     known.update((var, ("input", i)) for i, var in enumerate(program.inputs))
 
-    def read(atom: jaxprs.Variable) -> Hashable:
+    def read(atom: Variable) -> Hashable:
         return _identify(atom.val) if jaxprs.is_literal(atom) else known.get(atom)
 
     for step, eqn in enumerate(program.equations):

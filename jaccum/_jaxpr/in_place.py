@@ -80,19 +80,21 @@ class _Adder:
         """Adds the outputs that have `routes`, and returns `_ADDED` in their place."""
         found, env = Terms(program, routes), program.environment(args)
 
-        def define(pairs: Iterable[tuple[Variable, Array]]) -> None:
+        def add_terms(pairs: Iterable[tuple[Variable, Array]]) -> None:
             for variable, x in pairs:
-                env[variable] = x
                 for route in found.routes.get(variable, ()):
                     self.add(route, x)
 
-        define(list(env.items()))
+        def step(eqn: Equation, inputs: list[Array]) -> list[Array]:
+            results = self._step(eqn, inputs, found)
+            add_terms(zip(eqn.outvars, results, strict=True))
+            return results
+
+        add_terms(env.items())
         for x, route in found.literals:
             self.add(route, jnp.asarray(x))
-        for eqn in program.equations:
-            if id(eqn) not in found.skipped:
-                inputs = [jaxprs.read(env, x) for x in eqn.invars]
-                define(zip(eqn.outvars, self._step(eqn, inputs, found), strict=True))
+        needed = (x for x in program.equations if id(x) not in found.skipped)
+        jaxprs.evaluate(needed, env, step)
         outputs = enumerate(program.outputs)
         return [_ADDED if i in routes else jaxprs.read(env, x) for i, x in outputs]
 

@@ -69,19 +69,17 @@ def inline(program: Program, args: Sequence[Array]) -> list[Array]:
 
     A checkpoint round a loss is one. One round a layer stays, as it saves memory.
     """
-    env = program.environment(args)
-    for eqn in program.equations:
-        inputs = [jaxprs.read(env, x) for x in eqn.invars]
+
+    def step(eqn: Equation, inputs: list[Array]) -> list[Array]:
+        is_scalar = not any(getattr(x.aval, "shape", ()) for x in eqn.outvars)
         with jaxprs.at_line_of(eqn):
-            is_loss = jaxprs.remat_options(eqn) and not any(
-                x.aval.shape for x in eqn.outvars
-            )
-            if jaxprs.is_call(eqn) or is_loss:
+            if jaxprs.is_call(eqn) or (jaxprs.remat_options(eqn) and is_scalar):
                 with jaxprs.context(eqn):
-                    outputs = inline(jaxprs.body(eqn), inputs)
-            else:
-                outputs = jaxprs.bind(eqn, inputs)
-        env.update(zip(eqn.outvars, outputs, strict=True))
+                    return inline(jaxprs.body(eqn), inputs)
+            return jaxprs.bind(eqn, inputs)
+
+    env = program.environment(args)
+    jaxprs.evaluate(program.equations, env, step)
     return [jaxprs.read(env, x) for x in program.outputs]
 
 
@@ -89,15 +87,15 @@ def divert(
     program: Program, args: Sequence[Array], taps: dict[Variable, Array]
 ) -> list[Array]:
     """Runs a program so that the `taps`, zeros, get those scalars' cotangents."""
-    env = program.environment(args)
-    for eqn in program.equations:
+
+    def step(eqn: Equation, inputs: list[Array]) -> list[Array]:
         with jaxprs.at_line_of(eqn):
-            outputs = jaxprs.bind(eqn, [jaxprs.read(env, x) for x in eqn.invars])
-        for x, value in zip(eqn.outvars, outputs, strict=True):
-            is_tapped = x in taps
-            env[x] = (
-                lax.stop_gradient(value) + taps[x].astype(value.dtype)
-                if is_tapped
-                else value
-            )
+            outputs = jaxprs.bind(eqn, inputs)
+        return [
+            lax.stop_gradient(y) + taps[x].astype(y.dtype) if x in taps else y
+            for x, y in zip(eqn.outvars, outputs, strict=True)
+        ]
+
+    env = program.environment(args)
+    jaxprs.evaluate(program.equations, env, step)
     return [jaxprs.read(env, x) for x in program.outputs]

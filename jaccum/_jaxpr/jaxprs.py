@@ -186,8 +186,10 @@ def context(eqn: Equation) -> Iterator[None]:
 
 def at_line_of(eqn: Equation) -> contextlib.AbstractContextManager[object]:
     """Gives what is traced inside the `location` of `eqn`."""
-    from jax.extend import source_info_util as source
-
+    try:
+        import jax.extend.source_info_util as source
+    except ImportError:  # A line is only for messages, so a program runs without it.
+        return contextlib.nullcontext()
     scope = source.current_name_stack()
     return source.user_context(eqn.source_info.traceback, name_stack=scope)
 
@@ -211,18 +213,14 @@ def evaluate(
 
 
 def run(program: Program, args: Sequence[Array]) -> list[Array]:
-    env = program.environment(args)
-    evaluate(program.equations, env, bind)
-    return [read(env, x) for x in program.outputs]
+    """Runs a program. In a trace of this, each equation keeps its `location`."""
 
-
-def replay(program: Program, args: Sequence[Array]) -> list[Array]:
-    """Like `run`, within a trace whose equations will be asked for their `location`."""
-    env = program.environment(args)
-    for eqn in program.equations:
+    def step(eqn: Equation, operands: list[Array]) -> list[Array]:
         with at_line_of(eqn):
-            outputs = bind(eqn, [read(env, x) for x in eqn.invars])
-        env.update(zip(eqn.outvars, outputs, strict=True))
+            return bind(eqn, operands)
+
+    env = program.environment(args)
+    evaluate(program.equations, env, step)
     return [read(env, x) for x in program.outputs]
 
 

@@ -7,6 +7,7 @@ ever made.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -108,14 +109,16 @@ def _run(
 ) -> tuple[Sequence[_Value], _ByEquation]:
     env: dict[jaxprs.Variable, _Value] = {**program.constants}
     env.update(zip(program.inputs, args, strict=True))
-    reads = {}
-    for position, eqn in enumerate(program.equations):
-        inputs = [jaxprs.read(env, atom) for atom in eqn.invars]
-        if any(isinstance(x, _Table) for x in inputs):
-            outputs, reads[position] = _use_table(eqn, inputs, taps.get(position))
-        else:
-            outputs = jaxprs.bind(eqn, cast(list[Array], inputs))
-        env.update(zip(eqn.outvars, outputs, strict=True))
+    reads, positions = {}, itertools.count()
+
+    def step(eqn: Equation, inputs: list[_Value]) -> Sequence[_Value]:
+        position = next(positions)
+        if not any(isinstance(x, _Table) for x in inputs):
+            return jaxprs.bind(eqn, cast(list[Array], inputs))
+        outputs, reads[position] = _use_table(eqn, inputs, taps.get(position))
+        return outputs
+
+    jaxprs.evaluate(program.equations, env, step)
     return [jaxprs.read(env, atom) for atom in program.outputs], reads
 
 

@@ -295,7 +295,7 @@ def _watch(
     program, structure = jaxprs.trace(traced, old)
     paths = [path for path, x in old.items() for _ in jax.tree.leaves(x)]
     changed = {path for i, path in enumerate(paths) if jaxprs.source(program, i) != i}
-    leaves = jaxprs.replay(program, jax.tree.leaves(old))
+    leaves = jaxprs.run(program, jax.tree.leaves(old))
     new, result = jit.reveal(structure.unflatten(leaves))
 
     def replaced(path: PathParts) -> bool:
