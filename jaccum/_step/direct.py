@@ -17,7 +17,7 @@ from jaccum._lower import dispatch
 from jaccum._optimizer import inner, keywords, lookahead
 from jaccum._optimizer.state import WindowState
 from jaccum._rows.updates import apply_updates
-from jaccum._step import objective, slips, trees
+from jaccum._step import mistakes, objective, trees
 from jaccum._step.request import Params, Request
 
 
@@ -38,7 +38,7 @@ def step(
     )
     offered: dict[str, object] = {"value": objective.scalar(loss)}
     offered |= {name: functions[name] for name in keywords.functions_needed(state)}
-    slips.warn_of_inner_windows(state, isinstance(loss, Loss))
+    mistakes.warn_of_inner_windows(state, isinstance(loss, Loss))
     if windows:  # `tx` wraps an `accumulate`, whose calls count by their weights.
         if not isinstance(loss, Loss):
             loss = Loss(loss, call.num_rows, settings.reduction)
@@ -48,13 +48,13 @@ def step(
     old = trees.floats(request.revise(request.params, value))
     grads, given, start = arrays.on_device((grads, state, old))
     start = inner.like_gradients(start, grads, depth)
-    slips.warn_of_per_example_optimizer(state)
-    with slips.naming_a_foreign_state(tx, state, old):
+    mistakes.warn_of_per_example_optimizer(state)
+    with mistakes.naming_a_foreign_state(tx, state, old):
         updates, new_state = keywords.update(
             tx, grads, given, start, offered, request.tx_kwargs
         )
         new = arrays.cast_like(apply_updates(start, updates), old)
-    slips.warn_of_trained_statistics(tx, given, start)
+    mistakes.warn_of_trained_statistics(tx, given, start)
     held = filter(checks.is_array, jax.tree.leaves(state))
     if not all(map(arrays.is_on_device, held)):
         new_state = arrays.store_like(new_state, state)

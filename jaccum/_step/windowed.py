@@ -25,7 +25,7 @@ from jaccum._optimizer import inner, keywords, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState
 from jaccum._optimizer.window import Window
-from jaccum._step import layout, objective, slips, trees
+from jaccum._step import layout, mistakes, objective, trees
 from jaccum._step.request import Params, Request
 
 
@@ -40,8 +40,8 @@ def step(
         for name in ("flush", "local_step", "weight", "value")
     )
     if needed := keywords.functions_needed(state.inner_state) - extra_args.keys():
-        raise ValueError(slips.needs_one_call(needed, "cannot run in one"))
-    slips.warn_of_per_example_optimizer(state)
+        raise ValueError(mistakes.needs_one_call(needed, "cannot run in one"))
+    mistakes.warn_of_per_example_optimizer(state)
 
     model = lookahead.unwrap(request.params, state.inner_state).params
     args, opened = (model, *request.args), _window.fetch(state)
@@ -81,7 +81,7 @@ def step(
         jax.sharding.use_abstract_mesh(current)
         if unbound
         else contextlib.nullcontext(),
-        slips.naming_a_foreign_state(window.inner, state.inner_state, old),
+        mistakes.naming_a_foreign_state(window.inner, state.inner_state, old),
     ):
         scalars = _weight_and_value(added.loss, weight, value)
         new = layout.per_replica(accept, unbound, new, old, grads, *scalars)
@@ -94,7 +94,7 @@ def step(
             False if flush is None else flush,
             extra_args,
         )
-    slips.warn_of_trained_statistics(
+    mistakes.warn_of_trained_statistics(
         window.inner, state.inner_state, old, leaves.frozen
     )
     params = trees.merge(request.params, moved)
