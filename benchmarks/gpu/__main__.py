@@ -26,6 +26,12 @@ def _reason(error):
     return f"failed: {type(error).__name__}: {str(error).strip()[:200]}"
 
 
+def _is_device_error(error):
+    """Only a first call runs out of memory with a `JaxRuntimeError`."""
+    is_runtime = isinstance(error, jax.errors.JaxRuntimeError)
+    return is_runtime or re.search("RESOURCE_EXHAUSTED|out of memory", str(error), re.I)
+
+
 def choose(decoder, pattern):
     """A row of each table in turn, so that a lack of time empties none of them."""
     rows = [
@@ -75,7 +81,9 @@ def time_row(row, built, memory):
         try:
             found = contest.measure(row, fitting, data)
             return found | {name: {"skipped": x} for name, x in reasons.items()}
-        except jax.errors.JaxRuntimeError as error:
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not _is_device_error(error):
+                raise
             # Free memory may be in pieces. Go on without the entry that needs most.
             largest = max(fitting, key=lambda name: fitting[name].peak)
             reasons[largest] = _reason(error)
