@@ -20,7 +20,6 @@ from jax import Array
 from jax.core import Tracer
 
 from jaccum._base.types import Shaped, Tree
-from jaccum._base.warn import warn
 from jaccum._jaxpr import flow, jaxprs
 from jaccum._jaxpr.flow import Labels
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
@@ -38,8 +37,12 @@ class _Traced(NamedTuple):
     outline: list[Hashable]
 
 
+class NotElementwise(ValueError):
+    """The optimizer inside `lazy` would be wrong on the touched rows alone."""
+
+
 def refuse(reason: str) -> NoReturn:
-    raise ValueError(
+    raise NotElementwise(
         f"`lazy` needs an element-wise optimizer, but this one {reason}, so it would "
         "be wrong on the touched rows alone. Use one such as Adam, Adagrad or SGD for "
         "the tables, or leave `lazy` out and call `jaccum.densify` on the gradients."
@@ -85,11 +88,11 @@ def rows_needed(
     probe = _probe(attempt, whole, taken)
     _HeldRows(set(probe.counts.values()) - inner_axes).run(probe.program, marks)
     if _draws_noise(probe.program, set(probe.counts.values())):
-        warn(
+        raise NotElementwise(
             "The optimizer inside `lazy` draws random numbers for the touched rows "
             "alone. That is not the dense optimizer's noise, and it shows which rows "
             "were touched, so it gives no privacy. Leave `lazy` out and call "
-            "`jaccum.densify` on the gradients."
+            "`jaccum.densify` on the gradients, which `train_step` does by itself."
         )
 
     counts = {name: len(rows) for name, rows in grads.items()}

@@ -176,6 +176,11 @@ def comes_from(eqn: Equation, filename: str) -> bool:
     return any(frame.file_name == filename for frame in frames)
 
 
+def in_scope(eqn: Equation, scope: str) -> bool:
+    """Whether `eqn` was made under `jax.named_scope(scope)`, in its own program."""
+    return scope in str(eqn.source_info.name_stack)
+
+
 @contextlib.contextmanager
 def context(eqn: Equation) -> Iterator[None]:
     """The mesh, the profiler's scope and the other settings that `eqn` had."""

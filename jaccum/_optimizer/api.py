@@ -10,11 +10,10 @@ from jax.typing import ArrayLike
 
 from jaccum._base import checks, jit, mapped
 from jaccum._base.types import AxisName, PyTree
-from jaccum._base.warn import warn
 from jaccum._core import accumulator
-from jaccum._core.loss import Loss
+from jaccum._core.loss import Loss, refuse_terms
 from jaccum._core.rules import ReduceOp
-from jaccum._optimizer.state import WindowState
+from jaccum._optimizer.state import UPDATE_SCOPE, WindowState
 from jaccum._optimizer.window import Every, ShouldSkip, Window, check_every
 
 
@@ -47,7 +46,7 @@ def accumulate(
 
     - `weight`: the number of rows or tokens that `grads` is a mean over.
     - `value`: this microbatch's loss. It is reduced like the gradients, passed to
-      `inner`, and left in `state.value`. A mean `Loss` warns without `weight`.
+      `inner`, and left in `state.value`. A mean `Loss` gives the default `weight`.
     - `local_step`: the global step that `grads` was computed at. A stale gradient is
       dropped.
     - `flush`: close the window after this gradient. To close it without a new one, pass
@@ -106,6 +105,7 @@ def accumulate(
     # Without this, every call made outside `jit` would compile the conditional again.
     emit = jit.Jitted(window.emit, jit.is_array_or_float)
 
+    @jax.named_scope(UPDATE_SCOPE)
     def update(
         updates: object,
         state: PyTree,
@@ -119,8 +119,10 @@ def accumulate(
     ) -> tuple[PyTree, WindowState]:
         if "_loss" in extra_args:  # From `train_step`, through a wrapper.
             window.check_loss(cast(Loss, extra_args.pop("_loss")).reduction)
+        elif weight is None and isinstance(value, Loss):
+            weight = value.weight if value.reduction is ReduceOp.MEAN else None
         offered, frozen = window.offer(state, updates, params, local_step, weight)
-        scalar = None if value is None else _scalar_value(value, weight is not None)
+        scalar = None if value is None else _scalar_value(value)
         given = state, offered, frozen, params, scalar, extra_args
         with jit.allow_own_scalars(jit.types_in(given)):
             return emit(*given, checks.flag("flush", flush))
@@ -130,14 +132,10 @@ def accumulate(
     return tx
 
 
-def _scalar_value(value: Loss | ArrayLike, weighted: bool) -> Array:
+def _scalar_value(value: Loss | ArrayLike) -> Array:
     if isinstance(value, Loss):
-        if value.reduction is ReduceOp.MEAN and not weighted:
-            warn(
-                "`value` is a mean `Loss`, but `weight` is not given, so this gradient "
-                "weighs 1 however many rows or tokens are behind it. Pass "
-                "`weight=loss.weight`, or `weight=1` if that is what you mean."
-            )
+        if len(value.terms) > 1:
+            refuse_terms(len(value.terms), "weight")
         value = value.value
     checks.scalar("value", value, "the loss", jnp.floating, jnp.integer)
     return jnp.asarray(value)

@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaccum._base import arrays, checks
 from jaccum._base.types import Path, PyTree, Shaped, Tree
-from jaccum._base.warn import warn
 from jaccum._core import sums as _sums
 from jaccum._optimizer.lazy import holds_lazy
+from jaccum._optimizer.state import refuse_truncation
 from jaccum._rows import slices
 from jaccum._rows.slices import IndexedSlices
 
@@ -133,15 +133,6 @@ def keep_types(new: Tree, old: object, leaves: Leaves) -> Tree:
     unused = leaves.integers()
     pairs = zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True)
     for (path, was), now in pairs:
-        stored, wanted = jax.typeof(was).dtype, jax.typeof(now).dtype
-        if (
-            jnp.issubdtype(wanted, jnp.inexact)
-            and not jnp.issubdtype(stored, jnp.inexact)
-            and not any(path[i:] in unused for i in range(len(path) + 1))
-        ):
-            warn(
-                f"{checks.leaf_name('inner_state', path)} starts as {stored}, so the "
-                f"{wanted} that `inner` puts there is truncated to an integer. Make "
-                "it a float in `inner.init`: 0.0, not 0."
-            )
+        if not any(path[i:] in unused for i in range(len(path) + 1)):
+            refuse_truncation(path, was, now)
     return arrays.cast_like(new, old)

@@ -12,6 +12,7 @@ from optax import contrib
 
 from jaccum._base import checks
 from jaccum._base.types import PyTree, Tree
+from jaccum._optimizer import sparse
 from jaccum._rows.slices import IndexedSlices
 
 _SEARCHES = (
@@ -63,7 +64,25 @@ def update(
     offered: Mapping[str, object],
     given: Mapping[str, object],
 ) -> tuple[PyTree, Tree]:
-    """`tx.update` with all the keywords `given`, and those `offered` that it takes."""
+    """`tx.update` with all the keywords `given`, and those `offered` that it takes.
+
+    The sparse gradients that `tx` cannot take are made dense.
+    """
+
+    def run(grads: object) -> tuple[PyTree, Tree]:
+        return _update(tx, grads, state, params, offered, given)
+
+    return run(sparse.densify_for(run, state, grads))
+
+
+def _update(
+    tx: optax.GradientTransformation,
+    grads: object,
+    state: Tree,
+    params: object,
+    offered: Mapping[str, object],
+    given: Mapping[str, object],
+) -> tuple[PyTree, Tree]:
     if checks.find(state, _SEARCHES):
         offered = {"grad": grads, **offered}
     offered = {name: x for name, x in offered.items() if _takes(tx, name)}
@@ -79,11 +98,7 @@ def update(
                 raise
             return attempt({k: x for k, x in offered.items() if k != "value"})
     except (TypeError, ValueError) as error:
-        if checks.find(grads, IndexedSlices):
-            error.add_note(
-                "Some gradients are sparse, which few optimizers can take. Wrap this "
-                "one in `jaccum.lazy`, or leave `sparse` out."
-            )
+        if checks.find(grads, IndexedSlices):  # The cause is inside `lazy`.
             raise
         limits = [text for types, text in _LIMITS.items() if checks.find(state, types)]
         if not limits:

@@ -15,7 +15,7 @@ from jaccum._base.arrays import replicate
 from jaccum._base.types import Path, PyTree
 from jaccum._base.warn import warn
 from jaccum._jaxpr import elementwise
-from jaccum._optimizer.state import WindowState
+from jaccum._optimizer.state import UPDATE_SCOPE, WindowState, refuse_truncation
 from jaccum._rows import merging, slices
 from jaccum._rows.slices import IndexedSlices, is_slices, is_sparse
 from jaccum._rows.tables import get_rows, set_rows
@@ -42,13 +42,13 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     `clip_by_global_norm` first. For Adam it is "lazy Adam": the moments of rows without
     a gradient do not decay. Put the whole chain inside `lazy`, `accumulate` outside.
 
-    Labels and masks that go by a leaf's size or shape find the whole table's. Noise
-    reaches the touched rows alone, and `optax.lookahead` runs on whole tables: both
-    warn.
+    Labels and masks that go by a leaf's size or shape find the whole table's.
+    `optax.lookahead` runs on whole tables, and warns.
 
     Args:
-        inner: The optimizer. One that mixes rows, such as LAMB or Adafactor, is a
-            `ValueError` when it first meets `IndexedSlices`.
+        inner: The optimizer. One that mixes rows, such as LAMB or Adafactor, or that
+            adds noise to a table, is a `ValueError` when it first meets
+            `IndexedSlices`.
 
     Returns:
         An optax transformation, which gives `IndexedSlices` for `IndexedSlices`. Apply
@@ -84,6 +84,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     compiled = jit.Jitted(lazy_update, jit.is_array_or_float)
 
+    @jax.named_scope(UPDATE_SCOPE)
     def update(
         updates: object, state: PyTree, params: object = None, **extra_args: object
     ) -> tuple[PyTree, LazyState]:
@@ -156,11 +157,13 @@ def _update_rows(
 
     updated = dict(zip(names, structure.flatten_up_to(updates), strict=True))
     new, state_structure = jax.tree.flatten(new_state)
+    paths = [path for path, _ in jax.tree.leaves_with_path(new_state)]
     for name, view in views.items():
         rows = view.table.with_values(view.touched(updated[name]))
         updated[name] = _shaped_like(slices.canonical(rows), sparse[name])
         for i in followers[name]:
             if i < len(new):
+                refuse_truncation(paths[i], held[i], new[i])
                 new[i] = set_rows(held[i], rows.indices, view.touched(new[i]))
     return structure.unflatten(updated.values()), state_structure.unflatten(new)
 

@@ -10,10 +10,13 @@ from jax import Array
 
 from jaccum._base import checks
 from jaccum._base.public import Public
-from jaccum._base.types import PyTree, Tree
+from jaccum._base.types import Path, PyTree, Tree
 from jaccum._core import accumulator
 from jaccum._core.accumulator import AccumulatorState
 from jaccum._core.rules import Largest, ReduceOp
+
+UPDATE_SCOPE = "jaccum.update"
+"""The profiler's name for the `update` of `accumulate` and of `lazy`."""
 
 
 class _Fields(NamedTuple):
@@ -120,8 +123,8 @@ def new_window(accumulator: AccumulatorState, inner_state: object) -> WindowStat
 def has_updated(opt_state: object) -> Array:
     """Says whether the call that returned `opt_state` ran the inner optimizer.
 
-    When an outer `optax.apply_if_finite` rejects a call, it keeps the old state, and
-    with it the old answer.
+    After a call that an outer `optax.apply_if_finite` found not finite, the answer is
+    False. Its state does not show when it gives up and passes such a gradient on.
 
     Args:
         opt_state: A `WindowState`, or any optimizer state that holds one. The outermost
@@ -136,13 +139,42 @@ def has_updated(opt_state: object) -> Array:
         >>> bool(jaccum.has_updated(state))
         False
     """
-    windows = checks.find(opt_state, WindowState)
-    if not windows:
+    flags = _update_flags(opt_state)
+    if not flags:
         raise ValueError(
             f"`opt_state` is {checks.describe(opt_state)} and holds no `WindowState`. "
             "Pass the state of an optimizer that uses `jaccum.accumulate`."
         )
-    return jnp.stack([_array(window.updated) for window in windows]).any(0)
+    return jnp.stack(flags).any(0)
+
+
+def _update_flags(state: object) -> list[Array]:
+    """Each window's `updated`, unless a wrapper has kept it from an earlier call."""
+    flags = []
+    kinds = WindowState, optax.ApplyIfFiniteState, optax.MultiStepsState
+    for part in checks.find(state, kinds):
+        if isinstance(part, WindowState):
+            flags.append(_array(part.updated))
+        elif isinstance(part, optax.ApplyIfFiniteState):
+            passed_on = _array(part.last_finite)
+            flags += [x & passed_on for x in _update_flags(part.inner_state)]
+        else:
+            passed_on = _array(part.mini_step) == 0
+            flags += [x & passed_on for x in _update_flags(part.inner_opt_state)]
+    return flags
+
+
+def refuse_truncation(path: Path, old: Array, new: Array) -> None:
+    """Refuses a float for a leaf of an inner optimizer's state that holds integers."""
+    stored, wanted = jax.typeof(old).dtype, jax.typeof(new).dtype
+    if jnp.issubdtype(wanted, jnp.inexact) and not jnp.issubdtype(stored, jnp.inexact):
+        raise ValueError(
+            f"{checks.leaf_name('inner_state', path)} starts as {stored}, so the "
+            f"{wanted} that `inner` puts there would be truncated to an integer. Make "
+            "it a float in `inner.init`, or the parameter that it is made from: 0.0, "
+            "not 0. If it belongs to an integer parameter that is not trained, pass "
+            "`params` to `update`."
+        )
 
 
 def from_multi_steps(

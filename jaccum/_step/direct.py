@@ -25,6 +25,8 @@ def step(
     tx: optax.GradientTransformation, state: Tree, request: Request[Params]
 ) -> tuple[Params, Tree, PyTree]:
     """Returns the new parameters, the new state and the value."""
+    mistakes.refuse_evaluation_in_window(state, request.tx_kwargs)
+    mistakes.refuse_per_example_optimizer(state)
     model, depth = lookahead.unwrap(request.params, state)
     args, kwargs = (model, *request.args), request.kwargs
     windows = checks.find(state, WindowState)
@@ -48,7 +50,6 @@ def step(
     old = trees.floats(request.revise(request.params, value))
     grads, given, start = arrays.on_device((grads, state, old))
     start = inner.like_gradients(start, grads, depth)
-    mistakes.warn_of_per_example_optimizer(state)
     with mistakes.naming_a_foreign_state(tx, state, old):
         updates, new_state = keywords.update(
             tx, grads, given, start, offered, request.tx_kwargs

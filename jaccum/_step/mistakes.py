@@ -60,9 +60,9 @@ def _difference(own: object, state: object) -> str:
     return f"it is {jax.tree.structure(state)}, and not {jax.tree.structure(own)}"
 
 
-def warn_of_per_example_optimizer(state: object) -> None:
+def refuse_per_example_optimizer(state: object) -> None:
     if checks.find(state, optax.contrib.DifferentiallyPrivateAggregateState):
-        warn(
+        raise ValueError(
             "`dpsgd` and `differentially_private_aggregate` need a gradient for each "
             "row, and would take axis 0 of the batch's gradient for the rows. Pass "
             "`microbatch_size=1` and a `transform` that clips one gradient, and chain "
@@ -70,11 +70,20 @@ def warn_of_per_example_optimizer(state: object) -> None:
         )
 
 
+def refuse_evaluation_in_window(state: object, given: Collection[str]) -> None:
+    """Refuses an optimizer in a window that calls the loss, unless it is `given`."""
+    windows = checks.find(state, (WindowState, optax.MultiStepsState))
+    if needed := keywords.functions_needed(windows).difference(given):
+        raise ValueError(
+            f"The optimizer evaluates the loss again, through `{min(needed)}`, but a "
+            "window does not keep its earlier batches, so it cannot run in one. Leave "
+            "the window out, and pass the whole batch to `train_step` with a "
+            "`microbatch_size`."
+        )
+
+
 def warn_of_inner_windows(state: object, is_weighted: bool) -> None:
     """Warns of what a window inside an optimizer cannot be given."""
-    for window in checks.find(state, (WindowState, optax.MultiStepsState)):
-        if needed := keywords.functions_needed(window):
-            warn(needs_one_call(needed, "evaluates this call's batch alone"))
     wrappers = checks.find(state, (WindowState, *keywords.DROP_KEYWORDS))
     wrappers = [x for x in wrappers if not isinstance(x, WindowState)]
     if is_weighted and checks.find(wrappers, WindowState):
@@ -82,14 +91,6 @@ def warn_of_inner_windows(state: object, is_weighted: bool) -> None:
             "`accumulate` is inside a wrapper that passes no keyword on, so every call "
             "weighs 1, whatever its `Loss` weighs. Put `accumulate` outermost."
         )
-
-
-def needs_one_call(needed: Collection[str], consequence: str) -> str:
-    return (
-        f"The optimizer evaluates the loss again, through `{min(needed)}`, but a "
-        f"window does not keep its earlier batches, so it {consequence}. Leave the "
-        "window out, and pass the whole batch to `train_step` with a `microbatch_size`."
-    )
 
 
 def warn_of_trained_statistics(

@@ -21,7 +21,7 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._core.sums import LeafSum
 from jaccum._loop import parameters, placement
 from jaccum._lower import dispatch
-from jaccum._optimizer import inner, keywords, lookahead
+from jaccum._optimizer import inner, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState
 from jaccum._optimizer.window import Window
@@ -39,9 +39,8 @@ def step(
         extra_args.pop(name, None)
         for name in ("flush", "local_step", "weight", "value")
     )
-    if needed := keywords.functions_needed(state.inner_state) - extra_args.keys():
-        raise ValueError(mistakes.needs_one_call(needed, "cannot run in one"))
-    mistakes.warn_of_per_example_optimizer(state)
+    mistakes.refuse_evaluation_in_window(state, extra_args)
+    mistakes.refuse_per_example_optimizer(state)
 
     model = lookahead.unwrap(request.params, state.inner_state).params
     args, opened = (model, *request.args), _window.fetch(state)

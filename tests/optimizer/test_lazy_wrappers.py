@@ -98,13 +98,13 @@ def raw_noise(grads, _):
 @pytest.mark.parametrize(
     "inner", [optax.noisy_sgd(1.0, key=0), optax.stateless(raw_noise)]
 )
-def test_noise_on_a_table_warns(inner):
+def test_noise_on_a_table_is_refused(inner):
     tx = jaccum.lazy(optax.apply_if_finite(inner, 1))
-    with pytest.warns(UserWarning, match="random numbers.*densify"):
+    with pytest.raises(ValueError, match="random numbers.*densify"):
         jax.eval_shape(tx.update, GRADS[0], tx.init(PARAMS))
 
 
-def test_noise_on_dense_leaves_alone_does_not_warn():
+def test_noise_on_dense_leaves_alone_is_allowed():
     inner = by_shape(lambda x: x.ndim == 1, optax.noisy_sgd(1.0, key=0), FAST)
     inner = optax.apply_if_finite(inner, 1)
     assert_close(train(jaccum.lazy(inner), GRADS), train(inner, jaccum.densify(GRADS)))
@@ -128,6 +128,93 @@ def test_apply_if_finite_works_outside(rows):
     assert_close(
         train(tx, [good[0], bad, good[1]]), train(ADAGRAD, jaccum.densify(good))
     )
+
+
+TABLES = {"items": True, "users": True, "bias": False}
+BATCHES = np.array([[3, 29, 3], [7, 3, 0], [1, 1, 7], [0, 5, 5]])
+MOMENTUM = optax.sgd(0.5, 0.9)  # Unlike its lazy form, it moves unread rows.
+LAZY, CLIP = jaccum.lazy(MOMENTUM), optax.clip_by_global_norm(0.1)
+
+
+def lookup_loss(params, ids):
+    return jnp.sin(params["items"][ids] * params["users"][ids] + params["bias"]).mean()
+
+
+def by_name(items, users, bias=MOMENTUM):
+    parts = {"items": items, "users": users, "bias": bias}
+    return optax.partition(parts, {name: name for name in parts})
+
+
+def window(inner, users=6):
+    rows = {"items": 6, "users": users, "bias": None}
+    return jaccum.accumulate(inner, 2, max_rows=rows)
+
+
+def by_hand(lazy_tables, every, clips, scale):
+    """Momentum in NumPy, which leaves the unread rows of `lazy_tables` alone."""
+    params = jax.tree.map(np.array, PARAMS)
+    trace = jax.tree.map(np.zeros_like, params)
+    for ids in BATCHES.reshape(-1, 3 * every):
+        grads = jax.device_get(jax.jit(jax.grad(lookup_loss))(params, ids))
+        norm = np.sqrt(sum((x**2).sum() for x in grads.values()))
+        factor = min(1, 0.1 / norm) if clips else 1
+        for name, grad in grads.items():
+            rows = np.unique(ids) if name in lazy_tables else slice(None)
+            trace[name][rows] = 0.9 * trace[name][rows] + factor * grad[rows]
+            params[name][rows] -= 0.5 * scale * trace[name][rows]
+    return params
+
+
+def case(name, tx, lazy_tables=(), every=1, clips=False, scale=1):
+    return pytest.param(tx, (lazy_tables, every, clips, scale), id=name)
+
+
+@pytest.mark.parametrize(
+    ("tx", "oracle"),
+    [
+        case("plain", MOMENTUM),
+        case("clip first", optax.chain(CLIP, LAZY), clips=True),
+        case("negated after", optax.chain(LAZY, optax.scale(-1)), scale=-1),
+        case("apply_if_finite", optax.apply_if_finite(LAZY, 1), SHAPES),
+        case("partition", by_name(LAZY, LAZY), SHAPES),
+        case("one part", by_name(LAZY, MOMENTUM), ["items"]),
+        case("one part of a window", window(by_name(MOMENTUM, LAZY)), ["users"], 2),
+        case("window clips", window(optax.chain(CLIP, LAZY)), every=2, clips=True),
+        case("wrapped lazy window", optax.chain(window(LAZY)), SHAPES, 2),
+        case(
+            "negated window",
+            optax.chain(window(MOMENTUM, None), optax.scale(-1)),
+            every=2,
+            scale=-1,
+        ),
+        case(
+            "guarded window",
+            optax.apply_if_finite(jaccum.accumulate(MOMENTUM, 2), 1),
+            every=2,
+        ),
+        case("MultiSteps", optax.MultiSteps(MOMENTUM, 2), every=2),
+    ],
+)
+def test_train_step_gives_rows_only_to_what_takes_them(tx, oracle):
+    step = jaccum.train_step(lookup_loss, tx, sparse=TABLES)
+    params, state = PARAMS, step.init(PARAMS)
+    for ids in BATCHES:
+        params, state, _ = step(params, state, ids)
+    assert_close(params, by_hand(*oracle))
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (optax.chain(CLIP, window(LAZY)), r"grads\['items'\].*outermost"),
+        (optax.chain(jaccum.lazy(optax.noisy_sgd(1.0, key=0))), "random numbers"),
+        (by_name(jaccum.lazy(optax.lamb(0.1)), LAZY), "element-wise"),
+    ],
+)
+def test_train_step_refuses_rows_that_are_needed_and_cannot_be_used(tx, message):
+    step = jaccum.train_step(lookup_loss, tx, sparse=TABLES)
+    with pytest.raises(ValueError, match=message):
+        step.lower(PARAMS, step.init(PARAMS), BATCHES[0])
 
 
 def test_optax_applies_sparse_updates_too():

@@ -231,25 +231,70 @@ def test_a_float_length_that_counts_nothing_is_refused(every):
         jaccum.accumulate(SGD, every)
 
 
-def test_a_loss_needs_one_weight():
-    tx, loss = jaccum.accumulate(SGD, 2), jaccum.Loss(2.0, 4)
+@pytest.mark.parametrize(
+    ("reduction", "weight", "expected"),
+    [("mean", None, np.mean([1, 2, 3, 10])), ("mean", 1, 6), ("sum", None, 16)],
+)
+def test_a_mean_loss_gives_the_default_weight(reduction, weight, expected):
+    tx = jaccum.accumulate(SGD, 2, reduction=reduction)
     state = tx.init(ONE)
-    tx.update(ONE, state, value=loss, weight=1)
-    tx.update(ONE, state, value=jaccum.Loss(2.0, 4, "sum"))
-    with pytest.warns(UserWarning, match="weight=loss.weight") as caught:
-        tx.update(ONE, state, value=loss)
-    assert caught[0].filename == __file__
+    for rows in ([1.0, 2.0, 3.0], [10.0]):
+        loss = jaccum.reduce_loss(jnp.array(rows), reduction=reduction)
+        update, state = tx.update(loss.value, state, value=loss, weight=weight)
+    assert (-update, state.value) == (expected, expected)
+
+
+@pytest.mark.parametrize("weight", [None, 1])
+def test_a_loss_needs_one_weight(weight):
+    tx, loss = jaccum.accumulate(SGD, 2), jaccum.Loss(2.0, 4)
     with pytest.raises(ValueError, match=r"2 terms.*one call"):
-        tx.update(ONE, state, value=loss + loss, weight=1)
+        tx.update(ONE, tx.init(ONE), value=loss + loss, weight=weight)
 
 
-def test_a_state_truncated_to_an_integer_warns():
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: jaccum.accumulate(tx, 1), jaccum.lazy], ids=["window", "lazy"]
+)
+def test_a_state_that_would_be_truncated_to_an_integer_is_refused(wrap):
     inner = optax.GradientTransformation(
-        lambda _: {"total": 0}, lambda g, state, _: (g, {"total": state["total"] + g})
+        lambda w: {"total": jnp.zeros(w.shape, int)},
+        lambda g, state, _: (g, {"total": state["total"] + g}),
     )
+    tx, grad = wrap(inner), jaccum.IndexedSlices([0.5], [1], (3,))
+    with pytest.raises(ValueError, match=r"inner_state\['total'\].*integer.*0\.0"):
+        tx.update(grad, tx.init(jnp.ones(3)))
+
+
+def test_the_state_of_an_integer_parameter_may_hold_integers():
+    params, inner = {"n": jnp.arange(2), "w": ONE}, optax.trace(0.9)
+    grads = jax.grad(lambda p: 3 * p["w"], allow_int=True)(params)
     tx = jaccum.accumulate(inner, 1)
-    with pytest.warns(UserWarning, match=r"inner_state\['total'\].*integer"):
-        tx.update(ONE, tx.init(ONE))
+    updates, _ = tx.update(grads, tx.init(params), params)
+    assert firsts(updates) == {"n": 0, "w": 3}
+    with pytest.raises(ValueError, match="pass `params`"):
+        tx.update(grads, tx.init(params))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "grads", "expected"),
+    [
+        (lambda tx: optax.apply_if_finite(tx, 5), [1, np.nan, 1, np.nan], [0, 0, 1, 0]),
+        (
+            lambda tx: optax.chain(
+                optax.apply_if_finite(optax.masked(tx, True), 5), optax.identity()
+            ),
+            [1, 1, np.inf, 1],
+            [0, 1, 0, 0],
+        ),
+        (lambda tx: optax.MultiSteps(tx, 2), [1] * 5, [0, 0, 0, 1, 0]),
+    ],
+    ids=["apply_if_finite", "nested", "MultiSteps"],
+)
+def test_has_updated_is_false_if_a_wrapper_kept_the_old_state(wrap, grads, expected):
+    tx = wrap(jaccum.accumulate(SGD, 2))
+    state, update = tx.init(ONE), jax.jit(tx.update)
+    for grad, moves in zip(grads, expected, strict=True):
+        updates, state = update(np.float32(grad), state, ONE)
+        assert bool(jaccum.has_updated(state)) == bool(updates) == moves
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,29 @@ def test_parameters_that_were_donated_before_are_named():
     assert step(new, state, X)[0]["w"] == pytest.approx(0.8, abs=1e-4)  # None is lost.
 
 
+@WINDOWS
+def test_an_optimizer_of_per_example_gradients_is_refused(wrap):
+    step = jaccum.train_step(mean_loss, wrap(optax.contrib.dpsgd(0.1, 1.0, 0.0, 0)))
+    with pytest.raises(ValueError, match=r"microbatch_size=1.*`transform`"):
+        step(X, step.init(X), X)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        jaccum.accumulate,
+        optax.MultiSteps,
+        lambda tx, every: optax.apply_if_finite(jaccum.accumulate(tx, every), 1),
+    ],
+)
+def test_a_line_search_in_a_window_needs_the_callers_own_function(window):
+    search = optax.chain(SGD, optax.scale_by_backtracking_linesearch(2))
+    step = jaccum.train_step(mean_loss, window(search, 2))
+    with pytest.raises(ValueError, match=r"`value_fn`.*`microbatch_size`"):
+        step.lower(ONE, step.init(ONE), X)
+    step.lower(ONE, step.init(ONE), X, tx_kwargs={"value_fn": jnp.square})
+
+
 def scaled(w, x, scale):
     return scale * mean_loss(w, x)
 
