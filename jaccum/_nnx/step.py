@@ -1,5 +1,6 @@
 """`train_step` for an NNX model and its `nnx.Optimizer`."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -12,6 +13,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaccum._base import checks
+from jaccum._base.interrupts import deferred_once_donated
 from jaccum._base.types import PyTree
 from jaccum._call.settings import Settings
 from jaccum._nnx import objects
@@ -46,6 +48,7 @@ class TrainStep:
 
         self._prepare = functools.lru_cache(maxsize=8)(prepare)
         self._placed: weakref.WeakSet[nnx.Optimizer] = weakref.WeakSet()
+        self._guard = deferred_once_donated if donate else contextlib.nullcontext
 
     def __call__(
         self,
@@ -58,16 +61,17 @@ class TrainStep:
     ) -> PyTree:
         """Trains on one more batch, in place, and returns `fun`'s value."""
         step, found, given = self._arguments(model, optimizer, args, kwargs)
-        params, opt_state, (value, changes) = step(
-            given,
-            compiled.tx_keyword(nnx.as_pure(tx_kwargs)),
-            compiled.flush_keyword(flush, isinstance(optimizer.tx, Accumulating)),
-        )
-        nnx.update(model, params)
-        nnx.update(found, nnx.from_flat_state(changes))
-        _store(optimizer, opt_state[1])
-        optimizer.step.set_value(opt_state[0])
-        self._placed.add(optimizer)
+        with self._guard(given[:2]):
+            params, opt_state, (value, changes) = step(
+                given,
+                compiled.tx_keyword(nnx.as_pure(tx_kwargs)),
+                compiled.flush_keyword(flush, isinstance(optimizer.tx, Accumulating)),
+            )
+            nnx.update(model, params)
+            nnx.update(found, nnx.from_flat_state(changes))
+            _store(optimizer, opt_state[1])
+            optimizer.step.set_value(opt_state[0])
+            self._placed.add(optimizer)
         return value
 
     def lower(

@@ -100,7 +100,7 @@ def raw_noise(grads, _):
 )
 def test_noise_on_a_table_is_refused(inner):
     tx = jaccum.lazy(optax.apply_if_finite(inner, 1))
-    with pytest.raises(ValueError, match="random numbers.*densify"):
+    with pytest.raises(ValueError, match=r"random numbers.*densify"):
         jax.eval_shape(tx.update, GRADS[0], tx.init(PARAMS))
 
 

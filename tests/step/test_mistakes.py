@@ -1,5 +1,7 @@
 """Mistakes in setting up or calling a step, and correct code that resembles them."""
 
+import signal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +70,38 @@ def test_parameters_that_were_donated_before_are_named():
     with pytest.raises(ValueError, match="`opt_state` has been deleted"):
         step(new, first, X)
     assert step(new, state, X)[0]["w"] == pytest.approx(0.8, abs=1e-4)  # None is lost.
+
+
+@pytest.mark.parametrize(("during", "steps"), [("tracing", 0), ("storing", 1)])
+def test_ctrl_c_leaves_a_donated_nnx_model_at_a_whole_step(monkeypatch, during, steps):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from jaccum.nnx import train_step
+
+    def interrupted(fun):
+        def wrapper(*args):
+            signal.raise_signal(signal.SIGINT)
+            return fun(*args)
+
+        return wrapper
+
+    def loss(model, x):
+        return mean_loss(model.w[...], x)
+
+    model = nnx.Dict(w=nnx.Param(jnp.ones(())))
+    optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
+    step = train_step(interrupted(loss) if during == "tracing" else loss, donate=True)
+    if during == "storing":
+        copy = nnx.Dict(w=nnx.Param(jnp.ones(())))
+        step(copy, nnx.Optimizer(copy, SGD, wrt=nnx.Param), X)  # Compiles it.
+        monkeypatch.setattr(nnx, "update", interrupted(nnx.update))
+    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            step(model, optimizer, X)
+    finally:
+        left = signal.signal(signal.SIGINT, outer)
+    assert left is signal.default_int_handler
+    assert (model.w[...], optimizer.step[...]) == (1 - 3.5 * steps, steps)
 
 
 @WINDOWS
