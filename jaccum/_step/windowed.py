@@ -21,11 +21,11 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._core.sums import LeafSum
 from jaccum._loop import parameters, placement
 from jaccum._lower import dispatch
-from jaccum._optimizer import inner, keywords, lookahead
+from jaccum._optimizer import inner, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState
 from jaccum._optimizer.window import Window
-from jaccum._step import layout, objective, slips, trees
+from jaccum._step import layout, mistakes, objective, trees
 from jaccum._step.request import Params, Request
 
 
@@ -39,9 +39,8 @@ def step(
         extra_args.pop(name, None)
         for name in ("flush", "local_step", "weight", "value")
     )
-    if needed := keywords.functions_needed(state.inner_state) - extra_args.keys():
-        raise ValueError(slips.needs_one_call(needed, "cannot run in one"))
-    slips.warn_of_per_example_optimizer(state)
+    mistakes.refuse_evaluation_in_window(state, extra_args)
+    mistakes.refuse_per_example_optimizer(state)
 
     model = lookahead.unwrap(request.params, state.inner_state).params
     args, opened = (model, *request.args), _window.fetch(state)
@@ -81,7 +80,7 @@ def step(
         jax.sharding.use_abstract_mesh(current)
         if unbound
         else contextlib.nullcontext(),
-        slips.naming_a_foreign_state(window.inner, state.inner_state, old),
+        mistakes.naming_a_foreign_state(window.inner, state.inner_state, old),
     ):
         scalars = _weight_and_value(added.loss, weight, value)
         new = layout.per_replica(accept, unbound, new, old, grads, *scalars)
@@ -94,7 +93,7 @@ def step(
             False if flush is None else flush,
             extra_args,
         )
-    slips.warn_of_trained_statistics(
+    mistakes.warn_of_trained_statistics(
         window.inner, state.inner_state, old, leaves.frozen
     )
     params = trees.merge(request.params, moved)
