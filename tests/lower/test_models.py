@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas
 
 import jaccum
-from tests.auto.models import (
+from tests.lower.models import (
     assert_exact,
     assert_splits,
     auto,

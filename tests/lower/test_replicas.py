@@ -9,8 +9,8 @@ import pytest
 import jaccum
 from benchmarks import hlo
 from tests import support
-from tests.auto import models
-from tests.auto.models import auto, make_batch, make_params, whole
+from tests.lower import models
+from tests.lower.models import auto, make_batch, make_params, whole
 from tests.support import MAPS, assert_close, by_replica, make_mesh, replica
 
 P, B = make_params(), make_batch(12)

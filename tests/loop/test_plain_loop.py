@@ -9,8 +9,8 @@ import pytest
 import jaccum
 from benchmarks import hlo
 from tests import support
-from tests.microbatch.test_custom_rules import LOSSES, W, X
-from tests.programs.test_in_place import D, dense, generated, make_params, scanned
+from tests.jaxpr.test_in_place import D, dense, generated, make_params, scanned
+from tests.loop.test_custom_rules import LOSSES, W, X
 from tests.support import assert_close
 
 ONE = jnp.ones(())

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaccum
-from tests.auto import models
-from tests.auto.models import assert_exact, auto, make_params, shapes, whole
+from tests.lower import models
+from tests.lower.models import assert_exact, auto, make_params, shapes, whole
 from tests.support import assert_close, make_mesh
 
 P = make_params() | {"positions": jnp.sin(jnp.arange(32.0)).reshape(8, 4)}

@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import jaccum
-from tests.auto import models
-from tests.auto.models import (
+from tests.lower import models
+from tests.lower.models import (
     assert_exact,
     assert_splits,
     auto,

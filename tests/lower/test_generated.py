@@ -2,8 +2,8 @@ import jax
 import pytest
 
 import jaccum
-from tests.auto import generated
-from tests.auto.models import assert_exact, whole
+from tests.lower import generated
+from tests.lower.models import assert_exact, whole
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rows meet")

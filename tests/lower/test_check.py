@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaccum
-from tests.auto import models
-from tests.auto.models import make_batch, make_params, token_losses, whole
+from tests.lower import models
+from tests.lower.models import make_batch, make_params, token_losses, whole
 from tests.support import make_mesh
 
 P, B = make_params(), make_batch(4)

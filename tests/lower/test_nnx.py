@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests.auto.models import make_batch
+from tests.lower.models import make_batch
 from tests.support import assert_close, assert_same
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
