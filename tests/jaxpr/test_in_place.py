@@ -11,6 +11,7 @@ from jax import lax
 
 import jaccum
 from benchmarks import hlo
+from tests import declared
 from tests.support import assert_close
 
 D, DEPTH = 4, 3
@@ -142,7 +143,7 @@ def test_generated_models_equal_jax_grad(seed):
     mask = np.float32([1, 3, 0, 0, 2, 0, 1])[: len(x)]
     expected = jax.jit(jax.grad(lambda p: errors(p, x) @ mask / mask.sum()))(params)
     x[2] = np.nan  # In a microbatch of weight 0.
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda p, b: jaccum.reduce_loss(errors(p, b[0]), b[1]), microbatch_size=2
     )
     assert_close(grad_fn(params, (x, mask))[1], expected, 1e-4)
@@ -174,7 +175,7 @@ def test_bfloat16_is_no_further_from_float32_than_the_unsplit_batch(name):
     truth, unsplit = (
         jax.jit(jax.grad(loss))(params, x.astype(d)) for d in ("float32", x.dtype)
     )
-    ours = jaccum.value_and_grad(loss, microbatch_size=4)(params, x)[1]
+    ours = declared.value_and_grad(loss, microbatch_size=4)(params, x)[1]
     distances = [optax.tree.norm(optax.tree.sub(g, truth)) for g in (ours, unsplit)]
     assert distances[0] <= 1.02 * distances[1] < 0.05 * optax.tree.norm(truth)
 
@@ -183,7 +184,9 @@ def test_a_narrow_loss_does_not_round_the_shares():  # A third is 0.334 in bfloa
     def loss(w, x):
         return jnp.mean(w * x).astype(jnp.bfloat16)
 
-    grad = jaccum.value_and_grad(loss, microbatch_size=1)(jnp.ones(()), jnp.ones(3))[1]
+    grad = declared.value_and_grad(loss, microbatch_size=1)(jnp.ones(()), jnp.ones(3))[
+        1
+    ]
     assert grad == pytest.approx(1, rel=1e-6)
 
 
@@ -193,7 +196,7 @@ def lower(block, stack=(16, 128, 128), dtype="float32", platform=None):
 
     params = {"stack": jax.ShapeDtypeStruct(stack, "float32")}
     batch = jnp.ones((8, stack[-1]), dtype), jnp.ones(8)
-    traced = jax.jit(jaccum.value_and_grad(loss, microbatch_size=2)).trace(
+    traced = jax.jit(declared.value_and_grad(loss, microbatch_size=2)).trace(
         params, batch
     )
     return traced.lower(lowering_platforms=platform and (platform,)), hlo.nbytes(params)
@@ -256,7 +259,7 @@ def test_layers_that_share_a_block_share_its_rewrite(wrap, dtype):
         return [[make_params(i)[k] for k in "wv"] for i in range(count)]
 
     x = jnp.asarray(np.random.default_rng(0).normal(size=(6, D)), dtype)
-    ours = jax.jit(jaccum.value_and_grad(loss, microbatch_size=2))
+    ours = jax.jit(declared.value_and_grad(loss, microbatch_size=2))
     few, many = (
         ours.lower(layers(n), x).as_text().count("dot_general") for n in (4, 9)
     )
@@ -277,5 +280,5 @@ def test_the_rewritten_loop_works_under_vmap_and_grad(name):
         return jax.jit(jax.vmap(norm, (None, 0)))({"stack": make_params(0)["stack"]}, x)
 
     x = np.random.default_rng(0).normal(size=(2, 6, D)).astype("float32")
-    ours = jaccum.value_and_grad(loss, microbatch_size=2)
+    ours = declared.value_and_grad(loss, microbatch_size=2)
     assert_close(curvature(ours), curvature(jax.value_and_grad(loss)), 2e-2)

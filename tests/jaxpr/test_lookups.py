@@ -12,7 +12,7 @@ from jax import P, lax
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -57,7 +57,7 @@ LOOKUPS = {
 
 
 def check(loss, params, ids, mask, tol=1e-5, **options):
-    value, grads = jaccum.value_and_grad(
+    value, grads = declared.value_and_grad(
         loss, microbatch_size=3, sparse=mask, **options
     )(params, ids)
     expected = eqx.filter_jit(eqx.filter_value_and_grad(loss))(params, ids)
@@ -137,7 +137,7 @@ def test_an_equinox_module_of_booleans_is_a_mask():
 )
 def test_rows_are_gathered_from_all_replicas(setting):
     loss = loss_of(LOOKUPS["twice"])
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, sparse=MASK, axis_name="data"
     )
     if setting in support.MAPS:
@@ -153,7 +153,7 @@ def test_rows_are_gathered_from_all_replicas(setting):
 
 def test_checked_shard_map_sums_rows_as_it_sums_dense_gradients():
     loss = loss_of(LOOKUPS["index"])
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=1, sparse=MASK)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=1, sparse=MASK)
     mapped = jax.shard_map(
         lambda p, i: grad_fn(p, i)[1],
         mesh=support.make_mesh(data=4),
@@ -176,7 +176,7 @@ def test_a_sharded_table_and_its_constraint(explicit):
 
     @jax.jit
     def step(table, ids):
-        _, grad = jaccum.value_and_grad(loss, microbatch_size=4, sparse=True)(
+        _, grad = declared.value_and_grad(loss, microbatch_size=4, sparse=True)(
             table, ids
         )
         return jaccum.apply_updates(table, tx.update(grad, tx.init(table), table)[0])
@@ -192,7 +192,7 @@ def test_a_transform_sees_the_true_norm_and_no_indices():
         return optax.tree.scale(0.1 / optax.tree.norm(grads), grads)
 
     results = [
-        jaccum.value_and_grad(
+        declared.value_and_grad(
             loss_of(LOOKUPS["index"]), microbatch_size=1, sparse=mask, transform=clip
         )(PARAMS, IDS)
         for mask in (MASK, None)
@@ -203,7 +203,7 @@ def test_a_transform_sees_the_true_norm_and_no_indices():
 def test_four_lookups_cost_four_rows_even_after_a_cast():
     table, ids = jnp.ones((100_000, 8)), jnp.array([5, 9, 5, 99_999])
     grad_fn = jax.jit(
-        jaccum.value_and_grad(
+        declared.value_and_grad(
             lambda t, i: t.astype(jnp.bfloat16)[i].mean(),
             microbatch_size=2,
             sparse=True,
@@ -226,7 +226,7 @@ def test_four_lookups_cost_four_rows_even_after_a_cast():
     ],
 )
 def test_any_other_use_names_the_leaf_and_the_operation(use, operation):
-    grad_fn = jaccum.value_and_grad(loss_of(use), microbatch_size=3, sparse=MASK)
+    grad_fn = declared.value_and_grad(loss_of(use), microbatch_size=3, sparse=MASK)
     with pytest.raises(
         ValueError, match=rf"params\['table'\].*`{operation}`.*leave it out"
     ):
@@ -239,6 +239,6 @@ def test_any_other_use_names_the_leaf_and_the_operation(use, operation):
 )
 def test_bad_masks_are_named(mask, error, message):
     with pytest.raises(error, match=message):
-        jaccum.value_and_grad(
+        declared.value_and_grad(
             loss_of(LOOKUPS["index"]), microbatch_size=3, sparse=mask
         )(PARAMS, IDS)

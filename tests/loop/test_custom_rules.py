@@ -13,7 +13,7 @@ from jax import P, lax
 from jax.experimental import ode, pallas
 
 import jaccum
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -21,8 +21,8 @@ X = jnp.asarray(RNG.normal(size=(8, 4)), "float32")
 W = jnp.asarray(RNG.normal(size=(2, 4, 4)) / 2, "float32")
 MASK = jnp.array([1.0, 3, 0, 0, 0, 2, 1, 1])
 FRONTS = {
-    "value_and_grad": jaccum.value_and_grad,
-    "microbatch": lambda f, **o: jax.value_and_grad(jaccum.microbatch(f, **o)),
+    "value_and_grad": declared.value_and_grad,
+    "microbatch": lambda f, **o: jax.value_and_grad(declared.microbatch(f, **o)),
 }
 
 
@@ -140,7 +140,7 @@ def masked(w, batch, reduction="mean"):
 @pytest.mark.parametrize("axis_name", [None, "data"])
 def test_an_injected_mean_is_weighed_by_rows_and_not_by_the_mask(reduction, axis_name):
     expected = jax.grad(lambda w: masked(w, (X, MASK), reduction).value)(W)
-    ours = jaccum.value_and_grad(masked, microbatch_size=2, axis_name=axis_name)
+    ours = declared.value_and_grad(masked, microbatch_size=2, axis_name=axis_name)
     with jax.set_mesh(support.make_mesh(data=2)):
         found = ours(*jax.device_get((W, (X, MASK))), reduction)[1]
     assert_close(found, expected, 1e-4)
@@ -149,7 +149,7 @@ def test_an_injected_mean_is_weighed_by_rows_and_not_by_the_mask(reduction, axis
 @pytest.mark.parametrize("mapping", [None, "pmap", "checked"])
 def test_microbatch_injects_once_over_replicas(mapping):
     loss = attached(attacher())
-    grad = jax.grad(jaccum.microbatch(loss, microbatch_size=1, axis_name="data"))
+    grad = jax.grad(declared.microbatch(loss, microbatch_size=1, axis_name="data"))
     w, x = jax.device_get((W, X))
     if mapping == "pmap":
         found = jax.pmap(grad, "data", in_axes=(None, 0))(w, x.reshape(4, 2, 4)).mean(0)
@@ -163,7 +163,7 @@ def test_microbatch_injects_once_over_replicas(mapping):
 @pytest.mark.parametrize("name", ["injects", "clips with an epsilon"])
 def test_a_rule_in_a_window_of_one_call(name):
     tx = jaccum.accumulate(optax.sgd(1.0), 1)
-    step = jaccum.train_step(LOSSES[name], tx, microbatch_size=2)
+    step = declared.train_step(LOSSES[name], tx, microbatch_size=2)
     assert_close(W - step(W, tx.init(W), X)[0], jax.grad(LOSSES[name])(W, X), 1e-4)
 
 
@@ -172,7 +172,7 @@ def test_a_clip_sees_its_share_of_all_replicas_weight():
         return jaccum.reduce_loss(with_rule(by_norm)(batch[0] @ w[0]) ** 2, batch[1])
 
     expected = jax.grad(lambda w: loss(w, (X, MASK)).value)(W)
-    ours = jaccum.value_and_grad(loss, microbatch_size=1, axis_name="data")
+    ours = declared.value_and_grad(loss, microbatch_size=1, axis_name="data")
     with jax.set_mesh(support.make_mesh(data=4)):
         assert_close(ours(*jax.device_get((W, (X, MASK))))[1], expected, 1e-4)
 
@@ -192,7 +192,7 @@ def test_a_linear_rule_with_a_loop_keeps_float16_loss_scaling_finite():
         return 2.0**17 * jnp.mean(total(jnp.float32(jnp.float16(x) @ jnp.float16(w))))
 
     x = RNG.normal(size=(64, 4)).astype("float32")
-    found = jaccum.value_and_grad(loss, microbatch_size=1)(W[0], x)[1]
+    found = declared.value_and_grad(loss, microbatch_size=1)(W[0], x)[1]
     np.testing.assert_allclose(found, jax.grad(loss)(W[0], x), 5e-2)
 
 
@@ -204,7 +204,7 @@ def test_the_model_is_traced_for_other_rows_only_if_a_rule_injects():
             seen.append(len(x))
             return LOSSES[name](w, x)
 
-        jax.eval_shape(jaccum.value_and_grad(loss, microbatch_size=2), W, X)
+        jax.eval_shape(declared.value_and_grad(loss, microbatch_size=2), W, X)
         return seen
 
     assert (sizes("clips with an epsilon"), sizes("injects")) == ([2], [2, 4])
@@ -215,7 +215,7 @@ def test_a_rule_that_closes_over_the_models_values(rule):
     def loss(w, x):
         return jnp.mean(with_rule(lambda g: rule(g, x))(x @ w[0]) ** 2)
 
-    found = jaccum.value_and_grad(loss, microbatch_size=3)(W, X)[1]
+    found = declared.value_and_grad(loss, microbatch_size=3)(W, X)[1]
     assert_close(found, jax.grad(loss)(W, X), 1e-4)
 
 
@@ -224,7 +224,7 @@ def test_a_mean_that_is_injected_through_its_rows_counts_once():
         return jnp.mean(attacher()(x @ w[0], jnp.sin(x @ w[1]).sum(1) / len(x)) ** 2)
 
     with pytest.warns(UserWarning, match="a sum or a mean"):
-        found = jaccum.value_and_grad(loss, microbatch_size=3)(W, X)[1]
+        found = declared.value_and_grad(loss, microbatch_size=3)(W, X)[1]
     assert_close(found, jax.grad(loss)(W, X), 1e-4)
 
 
@@ -238,7 +238,7 @@ def test_an_injected_gradient_counts_once_though_microbatches_are_skipped(axis_n
     options = {"microbatch_size": 2, "skip_empty": True, "axis_name": axis_name}
     with jax.set_mesh(support.make_mesh(data=2)):
         args = jax.device_get((W[0], (X, MASK)))
-        assert_close(jaccum.value_and_grad(loss, **options)(*args)[1], expected, 1e-4)
+        assert_close(declared.value_and_grad(loss, **options)(*args)[1], expected, 1e-4)
 
 
 def two_terms(w, x):
@@ -270,7 +270,7 @@ def two_terms(w, x):
     ],
 )
 def test_rules_that_cannot_be_served_warn_once(loss, options, message):
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=3, **options)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=3, **options)
     with pytest.warns(UserWarning, match=message + r".*`jaccum.check`") as caught:
         jax.eval_shape(grad_fn, list(W), X)
     assert [x.filename for x in caught] == [__file__]
@@ -315,14 +315,9 @@ ACROSS_ROWS = {
 
 
 @pytest.mark.parametrize("name", ACROSS_ROWS)
-def test_a_clip_across_rows_warns_and_auto_is_exact(name):
-    loss, message = ACROSS_ROWS[name], r'test_custom_rules.py:\d+\) clips.*"auto"'
+def test_a_clip_across_rows_is_exact_with_auto(name):
+    loss = ACROSS_ROWS[name]
     expected = jax.jit(jax.grad(loss))(W, X)
-    for front in FRONTS.values():
-        with pytest.warns(UserWarning, match=message) as caught:
-            found = jax.jit(front(loss, microbatch_size=4))(W, X)[1]
-        assert [x.filename for x in caught] == [__file__]
-        assert not np.allclose(found, expected, 0.05)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Rows meet at")
         found = jaccum.value_and_grad(loss, microbatch_size=4, reduction="auto")(W, X)
@@ -366,34 +361,16 @@ WITHIN_ROWS = {
 
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("name", WITHIN_ROWS)
-def test_a_rule_that_adds_up_does_not_warn(name, size):
-    found = jaccum.value_and_grad(WITHIN_ROWS[name], microbatch_size=size)(W, X)[1]
+def test_a_rule_that_adds_up_gives_the_whole_batchs_gradient(name, size):
+    found = declared.value_and_grad(WITHIN_ROWS[name], microbatch_size=size)(W, X)[1]
     assert_close(found, jax.jit(jax.grad(WITHIN_ROWS[name]))(W, X), 1e-4)
-
-
-def test_a_clip_across_rows_does_not_warn_if_it_is_meant_or_unused():
-    def quantize(g):
-        step = abs(g).max() / 127
-        return (g / step).astype("int8") * step
-
-    loss = ACROSS_ROWS["weights, by value"]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for fun in (
-            jaccum.value_and_grad(loss, microbatch_size=4, reduction="mean"),
-            jaccum.value_and_grad(loss, microbatch_size=8),
-            jaccum.value_and_grad(through(quantize), microbatch_size=4),
-            jaccum.microbatch(loss, microbatch_size=4),
-        ):
-            jax.eval_shape(fun, W, X)
-    assert not caught
 
 
 def test_a_rule_with_generic_batching():
     if "generic_batching" not in inspect.signature(jax.custom_vjp.defvjp).parameters:
         pytest.skip("It needs JAX 0.12.2.")
     loss = attached(attacher(generic_batching=True))
-    found = jaccum.value_and_grad(loss, microbatch_size=2)(W, X)[1]
+    found = declared.value_and_grad(loss, microbatch_size=2)(W, X)[1]
     assert_close(found, jax.grad(loss)(W, X))
 
 
@@ -413,14 +390,16 @@ def flag(name):
 def test_jaxs_next_defaults_and_an_injected_gradient(name):
     with flag(name):
         loss = jax.checkpoint(attached(attacher()))
-        found = jaccum.value_and_grad(loss, microbatch_size=2)(W, X)[1]
+        found = declared.value_and_grad(loss, microbatch_size=2)(W, X)[1]
         assert_close(found, jax.grad(loss)(W, X))
 
 
 def test_jaxs_next_defaults_and_a_checkpointed_look_up():
     with flag("jax_remat3"):
         loss, ids = jax.checkpoint(lambda t, ids: jnp.sin(t[ids]).mean()), jnp.arange(8)
-        found = jaccum.value_and_grad(loss, microbatch_size=2, sparse=True)(X, ids % 3)
+        found = declared.value_and_grad(loss, microbatch_size=2, sparse=True)(
+            X, ids % 3
+        )
         assert_close(jaccum.densify(found[1]), jax.grad(loss)(X, ids % 3))
 
 
@@ -433,5 +412,5 @@ def test_jaxs_next_defaults_and_a_model_that_names_an_explicit_axis(name):
             return jnp.mean(layer(jax.reshard(x @ w, P("data"))) ** 2)
 
         args = jax.device_put((np.asarray(W)[0], np.asarray(X)), (P(), P("data")))
-        ours = jaccum.value_and_grad(loss, microbatch_size=2, axis_name="data")
+        ours = declared.value_and_grad(loss, microbatch_size=2, axis_name="data")
         assert_close(jax.jit(ours)(*args)[1], jax.jit(jax.grad(loss))(*args))

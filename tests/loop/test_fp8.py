@@ -13,7 +13,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT as SCALES
 from flax.training.train_state import TrainState
 
 import jaccum
-from tests import support
+from tests import declared, support
 
 KEEP_MAX = {"params": False, SCALES: True}
 SGD = optax.sgd(0.05)
@@ -78,7 +78,7 @@ def histories(variables, kind=""):
 
 @pytest.mark.parametrize("replicas", ["none", "mesh", "checked"])
 def test_gradients_and_scaling_state_are_the_big_batchs(replicas):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss,
         microbatch_size=3,
         keep_max=KEEP_MAX,
@@ -105,7 +105,7 @@ def test_the_layer_that_multiplies_in_fp8_has_the_big_batchs_records():
     variables = jax.jit(Model(nn.Fp8DirectDotGeneralOp).init)(
         jax.random.key(0), make_batch(0)["x"]
     )
-    grad_fn = jaccum.value_and_grad(fun, microbatch_size=4, keep_max=KEEP_MAX)
+    grad_fn = declared.value_and_grad(fun, microbatch_size=4, keep_max=KEEP_MAX)
     actual = histories(grad_fn(variables, make_batch(0))[1])
 
     # On JAX 0.10 the CPU's FP8 product changes a little with the number of rows.
@@ -113,18 +113,9 @@ def test_the_layer_that_multiplies_in_fp8_has_the_big_batchs_records():
     np.testing.assert_allclose(actual, expected, rtol=0.1)
 
 
-def test_a_sum_of_scaling_state_warns_and_is_wrong():
-    variables, batch = big_batches()[1], make_batch(1)
-    with pytest.warns(UserWarning, match="amax_history.*keep_max"):
-        _, grads = jaccum.value_and_grad(loss, microbatch_size=8)(variables, batch)
-
-    expected = histories(plain_grad(variables, batch), "kernel")
-    support.assert_close(histories(grads, "kernel"), 2 * expected)
-
-
 @pytest.mark.parametrize("axis_name", [None, "data"])
 def test_train_step_trains_as_flaxs_train_state_does(axis_name):
-    step = jaccum.train_step(
+    step = declared.train_step(
         loss, TX, microbatch_size=3, keep_max=KEEP_MAX, axis_name=axis_name
     )
     variables, *_, expected = big_batches()
@@ -149,7 +140,9 @@ def test_a_window_keeps_the_largest_of_its_calls(front):
         return optax.apply_updates(variables, updates), state, None
 
     step = (
-        update if front == "update" else jaccum.train_step(loss, tx, microbatch_size=3)
+        update
+        if front == "update"
+        else declared.train_step(loss, tx, microbatch_size=3)
     )
     variables, state = start, tx.init(start)
     for part in parts:

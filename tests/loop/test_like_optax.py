@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaccum
+from tests import declared
 from tests.support import assert_close
 
 ZERO = jnp.zeros(())
@@ -70,7 +71,7 @@ def test_the_parameters_may_be_a_keyword():
     def loss(params, x):
         return jnp.mean(jnp.sin(params * x))
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=5)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=5)
     assert_close(grad_fn(params=ZERO, x=X), jax.value_and_grad(loss)(ZERO, X))
 
 
@@ -124,7 +125,7 @@ def test_a_traced_number_of_real_rows():
     def loss(w, batch):
         return jaccum.reduce_loss(w * batch[0], batch[1], reduction="sum")
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=4, skip_empty=True)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=4, skip_empty=True)
     first = jax.jit(lambda n: grad_fn(ZERO, (jnp.arange(16.0), jnp.arange(16) < n))[1])
     assert [first(4), first(12)] == [6, 66]
 
@@ -134,7 +135,7 @@ def test_an_empty_batch_is_refused():
         over_rows(jnp.sum, 2, "sum")(jnp.zeros((0, 4)))
 
 
-@pytest.mark.parametrize("wrap", [jaccum.microbatch, jaccum.value_and_grad])
+@pytest.mark.parametrize("wrap", [declared.microbatch, declared.value_and_grad])
 def test_the_loop_has_a_name_in_a_profile(wrap):
     split = wrap(lambda w, x: jnp.mean(w * x), microbatch_size=2)
     text = jax.jit(split).lower(ZERO, X).as_text(debug_info=True)

@@ -8,7 +8,7 @@ import pytest
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -153,7 +153,7 @@ def test_narrow_parameters_sum_in_float32():
 
 
 def test_a_masked_nan_stays_out_of_the_gradient():
-    run = jaccum.microbatch(
+    run = declared.microbatch(
         lambda w, x: jaccum.reduce_loss(w * x, x > 0), microbatch_size=1
     )
     assert jax.grad(lambda w: run(w, jnp.array([1, np.nan, 3])).value)(1.0) == 2

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 EXPLICIT = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
@@ -23,7 +23,7 @@ def loss(w, x):
 
 def compile_on(mesh, w_spec, x_spec, fun=loss, x=X, **options):
     """Checks the result against the whole batch, and returns the collectives."""
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         fun, has_aux=True, aux_reduction="concat", **options
     )
     expected = jax.value_and_grad(loss, has_aux=True)(W, x)
@@ -107,12 +107,12 @@ def test_the_arguments_mesh_serves_without_set_mesh(explicit):
     w, x = jax.device_put(
         (W, X), (NamedSharding(mesh, P()), NamedSharding(mesh, P("data")))
     )
-    result = jaccum.value_and_grad(scanned, microbatch_size=2, axis_name="data")(w, x)
+    result = declared.value_and_grad(scanned, microbatch_size=2, axis_name="data")(w, x)
     assert_close(result, jax.value_and_grad(scanned)(W, X))
 
 
 def test_replicated_parameters_under_checked_shard_map_reduce_once():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         support.weighted_loss, microbatch_size=2, axis_name="data"
     )
     params, batch = support.make_params(), support.make_batch(20)
@@ -131,7 +131,7 @@ def test_replicated_parameters_under_checked_shard_map_reduce_once():
 
 
 def test_summed_gradients_cannot_take_per_replica_weights():
-    grad_fn = jaccum.value_and_grad(support.weighted_loss, microbatch_size=2)
+    grad_fn = declared.value_and_grad(support.weighted_loss, microbatch_size=2)
     mapped = jax.shard_map(
         grad_fn,
         mesh=support.make_mesh(data=4),
@@ -151,7 +151,7 @@ def test_fsdp_with_an_axis_name_gathers_once_and_scatters_once():
 
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_loss_that_fun_averages_over_replicas_counts_once(check_vma):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: jax.lax.pmean(loss(w, x)[0], "data"),
         microbatch_size=2,
         axis_name="data",
@@ -169,7 +169,7 @@ def test_a_loss_that_fun_averages_over_replicas_counts_once(check_vma):
 def test_the_parameters_mesh_keeps_a_host_batchs_rows_in_place():
     mesh = support.make_mesh(data=4)
     shardings = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
-    grad_fn = jaccum.value_and_grad(lambda w, x: loss(w, x)[0], microbatch_size=4)
+    grad_fn = declared.value_and_grad(lambda w, x: loss(w, x)[0], microbatch_size=4)
     lowered = jax.jit(grad_fn, in_shardings=shardings).lower(
         jax.device_put(W, shardings[0]), X
     )
@@ -193,7 +193,7 @@ def test_microbatch_sums_the_replicas_of_a_narrow_gradient_in_float32(checked):
 
 @pytest.mark.parametrize("spec", [None, P("data")])
 def test_a_bfloat16_sum_crosses_beside_a_model_axis(spec):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: jnp.mean((x @ w) ** 2),
         microbatch_size=2,
         axis_name="data",
@@ -219,7 +219,7 @@ def test_replicas_skip_together_beside_a_model_axis(explicit):
     expected = jax.grad(lambda w: masked(w, (x, mask), 0)[0].value)(W)
     ran = np.isin(np.arange(12), [0, 1, 2, 3, 6, 7])
     x[~ran] = np.nan
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         masked,
         microbatch_size=2,
         axis_name="data",
@@ -259,7 +259,9 @@ def test_a_microbatch_that_is_empty_on_one_replica_serves_the_other(
         return jaccum.Loss(own.value.astype(dtype), own.weight)
 
     batch = np.float32([[1, 2, 3, 4], [0, 1, 1, 0]])
-    grad_fn = jaccum.value_and_grad(fun, microbatch_size=1, axis_name="data", **options)
+    grad_fn = declared.value_and_grad(
+        fun, microbatch_size=1, axis_name="data", **options
+    )
     with jax.set_mesh(support.make_mesh(data=2)):
         value, grad = grad_fn(np.ones((), "float32"), tuple(batch))
     # Rows 1 and 2 count, and get the squares of rows 3 and 0.

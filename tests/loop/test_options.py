@@ -1,7 +1,6 @@
 """Each option of `value_and_grad`, on data where ignoring it gives another answer."""
 
 import gc
-import warnings
 import weakref
 
 import jax
@@ -12,7 +11,7 @@ import pytest
 import jaccum
 from benchmarks import hlo
 from benchmarks.compiles import compilations
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 ONE, ROWS = jnp.ones(()), jnp.arange(1.0, 5)
@@ -32,7 +31,7 @@ def test_rows_along_any_axis_and_leaves_that_are_shared():
     batch = {"positions": rng.normal(size=(3, 5, 4)), "shared": ROWS, "name": "ab"}
     axes = {"positions": 1, "shared": None, "name": None}, -1
     args = ONE, batch, rng.normal(size=(1, 5))
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=2, batch_argnums=[1, 2], batch_axes=axes
     )
     assert_close(grad_fn(*args), jax.value_and_grad(loss)(*args), 1e-4)
@@ -43,7 +42,7 @@ def test_arguments_are_found_however_they_are_passed(entries):
     def loss(w, x, seen, *, key):
         return mean(w, x), seen + 1, jax.random.bits(key)
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss,
         microbatch_size=2,
         batch_argnums=entries[0],
@@ -81,7 +80,7 @@ def test_an_empty_microbatch_counts_unless_it_is_skipped(skip_empty):
         "count": "sum",
         "mean": None,
     }
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         padded,
         microbatch_size=2,
         state_argnum=2,
@@ -104,7 +103,7 @@ def test_a_skipped_microbatch_is_not_run_and_has_no_rows():
         jax.debug.callback(seen.append, ids)
         return jaccum.reduce_loss(table[ids], ids < 4, reduction="sum")
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, skip_empty=True, sparse=True
     )
     rows = grad_fn(jnp.ones(6), jnp.array([5, 1, 4, 2]))[1].indices.tolist()
@@ -122,7 +121,7 @@ def test_replicas_that_exchange_values_are_exact_and_keep_step(skip_empty):
         return jnp.average((w * x - jnp.mean(w * x, 0)) ** 2, weights=x > 2)
 
     x = jnp.array([[1.0, 0], [3, 0], [7, 1], [2, 9]])
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, axis_name="data", skip_empty=skip_empty
     )
     grads = support.MAPS["pmap"](lambda x: grad_fn(ONE, x)[1])(x)
@@ -134,7 +133,7 @@ def test_a_batch_of_nothing_but_masked_nans_gives_zero(reduction):
     def loss(w, x):
         return jaccum.reduce_loss(w * x, x > 0, reduction=reduction)
 
-    value, grad = jaccum.value_and_grad(loss, microbatch_size=2)(
+    value, grad = declared.value_and_grad(loss, microbatch_size=2)(
         ONE, jnp.full(4, jnp.nan)
     )
     assert (value.value, value.weight, grad) == (0, 0, 0)
@@ -180,7 +179,7 @@ def test_a_float16_sum_holds_whatever_mean_fits(options):
     def loss(w, x):
         return jaccum.reduce_loss(w * x, jnp.full(x.shape, 4096))
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, dtype=jnp.float16, **options
     )
     with jax.set_mesh(support.make_mesh(data=2)):
@@ -191,7 +190,7 @@ def test_keep_max_takes_the_largest_share():
     def loss(params, x):
         return jaccum.reduce_loss((params["sum"] - params["max"]) * x, x)
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, keep_max={"sum": False, "max": True}
     )
     grads = grad_fn({"sum": ONE, "max": ONE}, jnp.array([3.0, 0, 1, 4]))[1]
@@ -212,7 +211,7 @@ def test_extremes_in_every_dtype(dtype):
 
 
 def test_a_flag_in_the_state_has_no_sum():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x, state: (mean(w, x), state),
         microbatch_size=1,
         state_argnum=2,
@@ -232,7 +231,7 @@ def test_state_reduction_across_replicas(mapping):
         return mean(w, x), new | {"mean": s["mean"] + x.sum()}
 
     rules = {"tokens": "sum", "top": "max", "mean": None}
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, state_argnum=2, state_reduction=rules, axis_name="data"
     )
 
@@ -264,25 +263,20 @@ def test_keys_differ_by_microbatch_replica_and_step_under_every_generator(impl):
     assert len(np.unique(bits, axis=0)) == 36
 
 
-def test_only_a_key_that_is_shared_by_mistake_warns():
+def test_a_key_in_the_batch_without_an_axis_is_shared():
     def noisy(w, x, key):
         return mean(w, x) * jax.random.uniform(key)
 
-    key = jax.random.key(0)
-    with pytest.warns(UserWarning, match=r"args\[2\].*key_argnums"):
-        jaccum.value_and_grad(noisy, microbatch_size=2)(ONE, ROWS, key)
-    with warnings.catch_warnings(action="error"):
-        whole = jaccum.value_and_grad(noisy, microbatch_size=None)(ONE, ROWS, key)
-        options = {"batch_argnums": (1, 2), "batch_axes": (0, None)}
-        assert_close(
-            jaccum.value_and_grad(noisy, microbatch_size=2, **options)(ONE, ROWS, key),
-            whole,
-        )
+    args = ONE, ROWS, jax.random.key(0)
+    grad_fn = declared.value_and_grad(
+        noisy, microbatch_size=2, batch_argnums=(1, 2), batch_axes=(0, None)
+    )
+    assert_close(grad_fn(*args), jax.jit(jax.value_and_grad(noisy))(*args))
 
 
 def test_python_state_is_read_again_under_a_new_trace():
     scale = [1.0]
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: scale[0] * mean(w, x), microbatch_size=2
     )
     for scale[0] in (1.0, 2.0):
@@ -293,7 +287,7 @@ def test_python_state_is_read_again_under_a_new_trace():
     "members", [{}, {"__call__": lambda self: None}], ids=["plain", "callable"]
 )
 def test_a_mutable_argument_is_not_kept_alive(members):
-    grad_fn = jaccum.value_and_grad(lambda w, x, _: mean(w, x), microbatch_size=2)
+    grad_fn = declared.value_and_grad(lambda w, x, _: mean(w, x), microbatch_size=2)
     config = type("Config", (), members)()
     grad_fn(ONE, ROWS, config)
     alive = weakref.ref(config)
@@ -311,7 +305,7 @@ def test_the_rows_that_come_back_do_not_depend_on_the_microbatch_size(size):
 
     expected = jax.grad(lambda t: loss(t, (ids, mask)).value)(jnp.ones(size))
     for rows in (1, 3):
-        grad = jaccum.value_and_grad(loss, microbatch_size=rows, sparse=True)(
+        grad = declared.value_and_grad(loss, microbatch_size=rows, sparse=True)(
             jnp.ones(size), (ids, mask)
         )[1]
         assert grad.indices.tolist() == [0, 1, 2, 4] + [size] * (min(size, 8) - 4)
@@ -320,7 +314,7 @@ def test_the_rows_that_come_back_do_not_depend_on_the_microbatch_size(size):
 
 def test_sparse_memory_follows_a_small_table():
     def temporaries(rows):
-        grad_fn = jaccum.value_and_grad(
+        grad_fn = declared.value_and_grad(
             lambda t, i: jnp.mean(t[i] ** 2), microbatch_size=4, sparse=True
         )
         lowered = jax.jit(grad_fn).lower(jnp.ones((50, 32)), jnp.ones((rows, 16), int))
@@ -330,7 +324,7 @@ def test_sparse_memory_follows_a_small_table():
 
 
 def test_a_clean_run_raises_no_false_alarm():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: jaccum.reduce_loss(w * x, x > 2), microbatch_size=2
     )
     with jax.debug_nans(), jax.disable_jit():
@@ -346,7 +340,7 @@ def test_strict_promotion_rules_are_respected():
             jnp.sum(w * x), 2
         ), x.max()
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=3, has_aux=True, aux_reduction="max"
     )
     args = ONE.astype(jnp.bfloat16), ROWS.astype(jnp.bfloat16)
@@ -376,6 +370,6 @@ def test_strict_promotion_rules_are_respected():
 )
 def test_a_wrong_axis_name_or_mask_is_named(options, error, message):
     with pytest.raises(error, match=message):
-        jaccum.value_and_grad(lambda w, batch: w.sum(), microbatch_size=2, **options)(
+        declared.value_and_grad(lambda w, batch: w.sum(), microbatch_size=2, **options)(
             ROWS, {"x": ROWS}
         )

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaccum
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 FLAGS = "axes names skip_empty sparse keep_max dtype grad_dtype state aux keys terms"
@@ -127,18 +127,18 @@ def front_end(case):
     """A function of `fun`'s arguments that gives `(value, gradient)`."""
     fun, options = model(case), options_of(case)
     if case["front"] == "value_and_grad":
-        return jaccum.value_and_grad(fun, **options)
+        return declared.value_and_grad(fun, **options)
     if case["front"] == "microbatch":
         if options.pop("has_aux", False):
             options["out_reduction"] = None, options.pop("aux_reduction")
-        return whole_batch(jaccum.microbatch(fun, **options))
+        return whole_batch(declared.microbatch(fun, **options))
     tx = jaccum.lazy(optax.sgd(1.0)) if case["sparse"] else optax.sgd(1.0)
     if case["front"] == "window":
         own = {k: options.pop(k, None) for k in ("dtype", "axis_name", "keep_max")}
         rows = only("table", 24) if case["sparse"] else None
         frozen = only("base", case["frozen"], False)
         tx = jaccum.accumulate(tx, 1, max_rows=rows, frozen=frozen, **own)
-    step = jaccum.train_step(fun, tx, **options)
+    step = declared.train_step(fun, tx, **options)
 
     def run(params, *args):
         state = tx.init(params) if case["replicas"] == "checked" else step.init(params)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaccum
-from tests import support
+from tests import declared, support
 
 X, MASK = np.zeros(258, "float16"), np.float32(np.arange(258) % 3) * 900
 
@@ -39,13 +39,13 @@ def expected(name, w):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_penalty_does_not_underflow(name, dtype):
     w = jnp.array([25.0, 50.0], dtype)
-    found = jaccum.value_and_grad(LOSSES[name], microbatch_size=1)(w, (X, MASK))[1]
+    found = declared.value_and_grad(LOSSES[name], microbatch_size=1)(w, (X, MASK))[1]
     np.testing.assert_allclose(np.float32(found), expected(name, w), 2e-2)
 
 
 def test_nor_under_microbatch():
     loss, w = (
-        jaccum.microbatch(LOSSES["jitted"], microbatch_size=1),
+        declared.microbatch(LOSSES["jitted"], microbatch_size=1),
         jnp.array([25.0, 50]),
     )
     found, by_rows = jax.grad(lambda w, x: loss(w, (x, MASK)), (0, 1))(w, X)
@@ -57,7 +57,7 @@ def test_nor_under_microbatch():
 def test_nor_in_a_window_over_replicas_with_a_remainder(explicit):
     w = np.float32([25, 50])
     tx = jaccum.accumulate(optax.sgd(1e4), 1, axis_name="data")
-    step = jaccum.train_step(LOSSES["added"], tx, microbatch_size=2)
+    step = declared.train_step(LOSSES["added"], tx, microbatch_size=2)
     with jax.set_mesh(support.make_mesh(explicit, data=2)):
         new = np.asarray(step(w, step.init(w), (X, MASK))[0])
     np.testing.assert_allclose((w - new) / 1e4, expected("added", w), 2e-2)
@@ -69,5 +69,5 @@ def test_a_scalar_that_multiplies_the_rows_keeps_its_gradient():
         return jnp.mean(jnp.sin(scale.astype("float32") * x) * w[0]) + 3 * scale
 
     args = jnp.array([0.1, -0.4]), jnp.arange(5.0)
-    found = jaccum.value_and_grad(loss, microbatch_size=2)(*args)
+    found = declared.value_and_grad(loss, microbatch_size=2)(*args)
     support.assert_close(found, jax.value_and_grad(loss)(*args), 5e-3)

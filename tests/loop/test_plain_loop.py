@@ -8,7 +8,7 @@ import pytest
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.jaxpr.test_in_place import D, dense, generated, make_params, scanned
 from tests.loop.test_custom_rules import LOSSES, W, X
 from tests.support import assert_close
@@ -25,9 +25,9 @@ def test_the_plain_loop_is_the_one_written_by_hand(name, front):
     parts = [X[i : i + 3] for i in range(0, 8, 3)]
     expected = sum(len(x) / 8 * jax.grad(loss)(W, x) for x in parts)
     if front == "microbatch":
-        found = jax.grad(jaccum.microbatch(loss, **options))(W, X)
+        found = jax.grad(declared.microbatch(loss, **options))(W, X)
     else:
-        found = jaccum.value_and_grad(loss, **options)(W, X)[1]
+        found = declared.value_and_grad(loss, **options)(W, X)[1]
     assert_close(found, expected)
 
 
@@ -48,7 +48,7 @@ def test_each_faster_form_equals_the_plain_loop(seed, monkeypatch):
     def run(optimize):
         tx = optax.sgd(1.0)
         tx = jaccum.accumulate(tx, 1, reduction=reduction) if seed > 7 else tx
-        step = jaccum.train_step(
+        step = declared.train_step(
             loss, tx, microbatch_size=2, skip_empty=seed % 5 == 3, optimize=optimize
         )
         return step(params, step.init(params), (x, mask))[::2]
@@ -62,7 +62,7 @@ def test_each_faster_form_equals_the_plain_loop(seed, monkeypatch):
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_batch_of_masked_nans_gives_zero(monkeypatch, platform, optimize):
     support.pretend(monkeypatch, platform)
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: jaccum.reduce_loss(w * x, x > 0),
         microbatch_size=2,
         optimize=optimize,
@@ -75,7 +75,7 @@ def test_the_plain_loop_is_exact_for_weights_that_are_learned():
         return jaccum.reduce_loss(w[0] * x, jnp.exp(w[1] * x))
 
     args = jnp.array([1.0, 0.3]), jnp.arange(5.0)
-    found = jaccum.value_and_grad(loss, microbatch_size=2, optimize=False)(*args)[1]
+    found = declared.value_and_grad(loss, microbatch_size=2, optimize=False)(*args)[1]
     assert_close(found, jax.grad(lambda *args: loss(*args).value)(*args))
 
 
@@ -83,7 +83,7 @@ def test_only_the_plain_loop_holds_a_second_gradient():
     params = {"stack": jax.ShapeDtypeStruct((16, 128, 128), "float32")}
 
     def temporaries(optimize):
-        grad_fn = jaccum.value_and_grad(
+        grad_fn = declared.value_and_grad(
             lambda p, x: scanned(dense)(x, p).mean(),
             microbatch_size=2,
             optimize=optimize,
@@ -101,7 +101,7 @@ def test_an_empty_microbatch_moves_the_state_by_its_own_rows():
     def loss(w, batch, total):
         return jaccum.reduce_loss(w * batch[0], batch[1]), total + batch[0].sum()
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=2, state_argnum=2)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=2, state_argnum=2)
     assert grad_fn(ONE, (ROWS, EMPTY_FIRST), 0.0)[0][1] == 21
 
 
@@ -110,7 +110,7 @@ def test_an_empty_microbatch_moves_the_state_by_its_own_rows():
     [(jnp.sum, "sum", 21), (jnp.min, "min", 1), (jaccum.reduce_loss, None, 3.5)],
 )
 def test_an_empty_microbatch_gives_its_own_aux(aux, rule, expected):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, b: (jaccum.reduce_loss(w * b[0], b[1]), aux(b[0])),
         microbatch_size=2,
         has_aux=True,
@@ -126,7 +126,7 @@ def test_an_empty_microbatch_has_its_own_side_effects():
         jax.debug.callback(lambda x: seen.append(float(x)), batch[0].sum())
         return jaccum.reduce_loss(w * batch[0], batch[1])
 
-    jaccum.value_and_grad(loss, microbatch_size=2)(ONE, (ROWS, EMPTY_FIRST))
+    declared.value_and_grad(loss, microbatch_size=2)(ONE, (ROWS, EMPTY_FIRST))
     jax.effects_barrier()
     assert sorted(seen) == [3, 7, 11]
 
@@ -140,7 +140,7 @@ def test_a_window_is_not_divided_by_a_weight_that_comes_from_a_callback(optimize
         return jaccum.reduce_loss(w * x, mask)
 
     tx = jaccum.accumulate(optax.sgd(1.0), 2)
-    step = jaccum.train_step(loss, tx, microbatch_size=2, optimize=optimize)
+    step = declared.train_step(loss, tx, microbatch_size=2, optimize=optimize)
     w, state = ONE, tx.init(ONE)
     for x in jnp.arange(8.0).reshape(2, 4):
         w, state, _ = step(w, state, x)

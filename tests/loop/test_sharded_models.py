@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 EXPLICIT = pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
@@ -45,7 +45,7 @@ EXPECTED = jax.device_get(jax.jit(expected)())
 
 def run(mesh, loss, specs=WHOLE, x=X, **options):
     """Checks the result. Returns the gradient, and the large collectives."""
-    grad_fn = jaccum.value_and_grad(loss, **{"microbatch_size": 2} | options)
+    grad_fn = declared.value_and_grad(loss, **{"microbatch_size": 2} | options)
     with jax.set_mesh(mesh):
         args = jax.device_put((PARAMS, (x, MASK)), (specs, P("data")))
         compiled = jax.jit(grad_fn).lower(*args).compile()
@@ -145,7 +145,7 @@ def test_a_microbatch_too_small_for_the_models_shardings_is_refused():
 
 
 def test_a_collective_needs_a_batch_that_the_replicas_divide():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: lax.pmean(jnp.mean(w * x), "data"),
         microbatch_size=2,
         axis_name="data",
@@ -203,7 +203,7 @@ def test_zero_two_keeps_the_sum_sharded(explicit, specs):
 
 
 def test_inside_shard_map_a_replica_gets_its_part():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         model(), microbatch_size=2, axis_name="data", grad_sharding=ZERO
     )
     mapped = jax.shard_map(
@@ -240,7 +240,7 @@ def test_parameters_in_host_memory(axis_name):
     mesh = support.make_mesh(data=2)
     host = NamedSharding(mesh, P(), memory_kind="pinned_host")
     params = jax.device_put(PARAMS, host)
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=4, axis_name=axis_name)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=4, axis_name=axis_name)
     assert_close(grad_fn(params, (X, MASK))[1], EXPECTED[1], 1e-4)
     types = jax.make_jaxpr(lambda p: grad_fn(p, (X, MASK))[1])(params).out_avals
     assert {x.memory_space for x in types} == {jax.memory.Space.Host}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaccum
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 X = np.float32([1, 2, 3, 10, 5, 8, -4, 7, 0, 6])
@@ -36,7 +36,7 @@ def loss(w, x, state):
 
 @pytest.mark.parametrize("replicas", [None, "auto", "explicit", "checked"])
 def test_the_state_and_the_gradient_are_the_whole_batchs(replicas):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss,
         microbatch_size=3,
         state_argnum=2,
@@ -64,7 +64,7 @@ def test_a_key_in_the_state_is_still_carried(make):
         key, own = jax.random.split(key)
         return jnp.mean(w * x), key, jax.random.uniform(own)
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         drawing,
         microbatch_size=2,
         state_argnum=2,
@@ -78,7 +78,7 @@ def test_a_key_in_the_state_is_still_carried(make):
 @pytest.mark.parametrize("axis_name", [None, "data"])
 @pytest.mark.parametrize(("real", "expected"), [(6, X[:6].mean()), (0, 4)])
 def test_skipped_microbatches_are_left_out_of_the_mean(axis_name, real, expected):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, b, state: (jaccum.reduce_loss(w * b[0], b[1]), b[0].mean()),
         microbatch_size=2 if axis_name else 1,
         state_argnum=2,
@@ -96,7 +96,7 @@ def test_a_skipped_microbatch_does_not_move_a_state_that_weights_read():
     def counting(w, batch, runs):
         return jaccum.reduce_loss(w * batch[0], batch[1] * runs), runs + 1
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         counting, microbatch_size=1, state_argnum=2, skip_empty=True
     )
     found = grad_fn(jnp.ones(()), (X[:3], np.float32([1, 0, 1])), 1.0)[1]
@@ -110,7 +110,7 @@ def test_a_raw_key_is_told_from_a_count_by_its_use():
         new = {"key": key, "count": state["count"] + 1}
         return jnp.mean(w * x), new, (noise, state["count"][0])
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         fun,
         microbatch_size=4,
         state_argnum=2,

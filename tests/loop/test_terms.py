@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import io_callback
 
 import jaccum
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 PARAMS = support.make_params()
@@ -44,7 +44,7 @@ EXPECTED = jax.device_get(jax.jit(jax.value_and_grad(plain))(PARAMS, BATCH))
 
 @pytest.mark.parametrize("size", [None, 2, 5])
 def test_terms_equal_the_whole_batch(size):
-    value, grads = jaccum.value_and_grad(ours, microbatch_size=size)(PARAMS, BATCH)
+    value, grads = declared.value_and_grad(ours, microbatch_size=size)(PARAMS, BATCH)
     assert_close((value.value, grads), EXPECTED, 1e-4)
     assert [x.reduction for x in value.terms] == ["sum", "mean", "mean", "mean"]
     assert value.terms[3].weight == 10
@@ -53,7 +53,7 @@ def test_terms_equal_the_whole_batch(size):
 @pytest.mark.parametrize("mapping", ["checked", "vmap"])
 @pytest.mark.parametrize("size", [1, 3])
 def test_terms_equal_the_whole_batch_across_replicas(mapping, size):
-    grad_fn = jaccum.value_and_grad(ours, microbatch_size=size, axis_name="data")
+    grad_fn = declared.value_and_grad(ours, microbatch_size=size, axis_name="data")
     result = support.MAPS[mapping](lambda x: grad_fn(PARAMS, x))(
         support.by_replica(BATCH)
     )
@@ -65,7 +65,7 @@ def test_one_term_with_learned_weights_is_exact_across_replicas():
     def gated(params, batch):
         return jaccum.reduce_loss(*parts(params, batch)[:2])
 
-    grad_fn = jaccum.value_and_grad(gated, microbatch_size=2, axis_name="data")
+    grad_fn = declared.value_and_grad(gated, microbatch_size=2, axis_name="data")
     with jax.set_mesh(support.make_mesh(data=4)):
         grads = grad_fn(PARAMS, BATCH)[1]
     assert_close(grads, jax.jit(jax.grad(lambda p: gated(p, BATCH).value))(PARAMS))
@@ -78,7 +78,7 @@ def test_replica_loss_and_microbatch_are_exact_too():
     mapped = jax.vmap(jax.value_and_grad(share), (None, 0), axis_name="data")
     shares = jax.jit(mapped)(PARAMS, support.by_replica(BATCH))
     assert_close(jax.tree.map(lambda x: x.sum(0), shares), EXPECTED, 1e-4)
-    pooled = jaccum.microbatch(ours, microbatch_size=5)
+    pooled = declared.microbatch(ours, microbatch_size=5)
     result = jax.jit(jax.value_and_grad(lambda p: pooled(p, BATCH).value))(PARAMS)
     assert_close(result, EXPECTED, 1e-4)
 
@@ -88,7 +88,7 @@ def test_aux_follows_the_first_mean():
         both = jaccum.reduce_loss(w * x, reduction="sum") + jaccum.reduce_loss(x, x)
         return both + jaccum.reduce_loss(x), (x.mean(), both)
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=1, has_aux=True)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=1, has_aux=True)
     (_, (scalar, both)), _ = grad_fn(jnp.ones(()), jnp.array([1.0, 3.0]))
     assert (scalar, [float(x) for x in both.terms]) == (2.5, [4, 2.5])
 
@@ -109,7 +109,7 @@ def test_masks_cost_no_second_forward_pass_and_side_effects_fire_once():
             errors[0], weight
         )
 
-    lowered = jax.jit(jaccum.value_and_grad(loss, microbatch_size=4)).lower(
+    lowered = jax.jit(declared.value_and_grad(loss, microbatch_size=4)).lower(
         PARAMS, BATCH
     )
     assert lowered.as_text().count("stablehlo.tanh") == 1
@@ -144,7 +144,7 @@ def test_a_weight_of_zero_has_its_derivative():
         (lambda x: x * x, TypeError, "scalars only"),
         (lambda x: x.terms[0] + x.terms[0] + 1, TypeError, "once per microbatch"),
         (
-            lambda _: jaccum.value_and_grad(ours, microbatch_size=2, transform=abs)(
+            lambda _: declared.value_and_grad(ours, microbatch_size=2, transform=abs)(
                 PARAMS, BATCH
             ),
             ValueError,
@@ -165,7 +165,9 @@ def test_a_callback_that_brings_data_is_called_once_a_microbatch():
         return jaccum.reduce_loss(w * x, mask)
 
     x = jnp.array([1, 2, np.nan, 4, 5, 7])
-    assert_close(jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1], 5)
+    assert_close(
+        declared.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1], 5
+    )
 
 
 def counting_loss():
@@ -181,13 +183,13 @@ def counting_loss():
 
 def test_a_weight_may_come_from_a_reference_that_the_loss_writes():
     (loss, calls), x = counting_loss(), jnp.arange(5.0)
-    value, grad = jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)
+    value, grad = declared.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)
     expected = np.average(x, weights=[1, 1, 2, 2, 3])
     assert_close((value.value, grad, calls[...]), (expected, expected, 3))
 
 
 def test_such_a_weight_warns_where_it_is_needed_before_the_loop():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         counting_loss()[0], microbatch_size=2, skip_empty=True
     )
     with pytest.warns(UserWarning, match="`jax.Ref`.*`state_argnum`"):
@@ -201,7 +203,7 @@ def test_a_reference_that_no_weight_reads_leaves_several_terms_exact():
         seen[...] += len(x)
         return jaccum.reduce_loss(w * x, x > 0) + jaccum.reduce_loss(w * x, x > 2)
 
-    grad = jaccum.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1]
+    grad = declared.value_and_grad(loss, microbatch_size=2)(jnp.ones(()), x)[1]
     assert_close((grad, seen[...]), (2 + 3, 4))
 
 
@@ -220,7 +222,7 @@ def test_a_rule_that_divides_by_its_cotangent_makes_no_nan_of_an_empty_microbatc
         return jaccum.reduce_loss(y, x > 0)
 
     x = jnp.array([-1.0, 1, 3])
-    assert jaccum.value_and_grad(loss, microbatch_size=1)(jnp.ones(()), x)[1] == 2
+    assert declared.value_and_grad(loss, microbatch_size=1)(jnp.ones(()), x)[1] == 2
 
 
 def test_a_gradient_that_a_rule_injects_counts_once():
@@ -232,14 +234,14 @@ def test_a_gradient_that_a_rule_injects_counts_once():
 
     args = jnp.ones(()), jnp.arange(4.0)
     expected = jax.grad(lambda *args: loss(*args).value)(*args)
-    assert_close(jaccum.value_and_grad(loss, microbatch_size=2)(*args)[1], expected)
+    assert_close(declared.value_and_grad(loss, microbatch_size=2)(*args)[1], expected)
 
 
 def test_a_penalty_that_is_a_term_outlives_an_empty_mean():
     def loss(w, x):
         return jaccum.reduce_loss(w * x, 0 * x) + jaccum.Loss(10 * w**2, 1)
 
-    value, grad = jaccum.value_and_grad(loss, microbatch_size=2)(
+    value, grad = declared.value_and_grad(loss, microbatch_size=2)(
         jnp.ones(()), jnp.arange(5.0)
     )
     assert_close((value.value, grad), (10.0, 20.0))

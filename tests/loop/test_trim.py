@@ -1,6 +1,5 @@
 """Microbatches by length, against the whole padded batch."""
 
-import contextlib
 import functools
 
 import jax
@@ -12,7 +11,7 @@ from jax import P
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 FULL, RNG = 11, np.random.default_rng(0)
@@ -64,7 +63,7 @@ def whole(params, batch):
 
 
 def ours(size, trim=TRIM, fun=loss, **options):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         fun,
         microbatch_size=size,
         trim=trim,
@@ -170,7 +169,7 @@ def test_time_major_square_and_shared_leaves_are_cut(axes):
         mixed = jnp.einsum("nst,tn,t->ns", b["pairs"], b["x"], b["position"])
         return jaccum.reduce_loss(jnp.sin(w * mixed), b["pair"][1])
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         fun,
         microbatch_size=4,
         batch_axes={"x": 1, "pairs": 0, "position": None, "pair": 0},
@@ -185,7 +184,7 @@ def test_keys_differ_and_the_state_is_carried_from_short_to_long():
         noise = jnp.full(len(mask), jax.random.uniform(key))
         return jaccum.reduce_loss(w * mask, mask), 100 * longest + mask.shape[1], noise
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         fun,
         microbatch_size=2,
         key_argnums=2,
@@ -201,7 +200,7 @@ def test_keys_differ_and_the_state_is_carried_from_short_to_long():
 
 def test_a_window_of_trimmed_calls():
     tx = jaccum.accumulate(optax.sgd(1.0), 2)
-    step = jaccum.train_step(masked_mean, tx, microbatch_size=2, trim=TRIM)
+    step = declared.train_step(masked_mean, tx, microbatch_size=2, trim=TRIM)
     batches = [make_batch(LENGTHS[:9]), make_batch(LENGTHS[9:18])]
     params, state = PARAMS, step.init(PARAMS)
     for batch in batches:
@@ -243,16 +242,6 @@ def test_replicas_that_exchange_values_run_the_same_segments(mapping):
     assert_close(found, whole(PARAMS, batch), 1e-4)
 
 
-@pytest.mark.parametrize("given", [None, "sum"])
-def test_a_plain_scalar_warns_unless_its_reduction_is_given(given):
-    grad_fn = jaccum.value_and_grad(
-        lambda p, b: errors(p, b).sum(), microbatch_size=2, trim=TRIM, reduction=given
-    )
-    told = pytest.warns(UserWarning, match="`trim`.*cut length.*auto")
-    with contextlib.nullcontext() if given else told:
-        assert jax.eval_shape(grad_fn, PARAMS, make_batch())[0].shape == ()
-
-
 def with_positions(params, batch):
     return loss(params, batch | {"mask": batch["mask"] * np.ones((1, FULL))})
 
@@ -285,7 +274,7 @@ def test_misuse_names_the_remedy(options, error, message):
             k: given.pop(k) for k in ("mask", "axes", "side", "halvings") if k in given
         }
         given.setdefault("trim", jaccum.Trim(**{"mask": TRIM.mask} | own))
-        jaccum.value_and_grad(**given, has_aux=True)(PARAMS, make_batch())
+        declared.value_and_grad(**given, has_aux=True)(PARAMS, make_batch())
 
     with pytest.raises(error, match=message):
         run()

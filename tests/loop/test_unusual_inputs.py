@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaccum
+from tests import declared
 
 W, X = np.split(np.random.default_rng(0).normal(size=(7, 3)).astype("float32"), [3])
 
@@ -16,7 +17,7 @@ def check(fun, params, *args):
         loss = fun(params, *args)
         return getattr(loss, "value", loss)
 
-    loss, grads = jaccum.value_and_grad(fun, microbatch_size=2)(params, *args)
+    loss, grads = declared.value_and_grad(fun, microbatch_size=2)(params, *args)
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5),
         (getattr(loss, "value", loss), grads),
@@ -63,7 +64,7 @@ def test_masked_sum_keeps_nan_out(skip_empty):
     def loss(w, x):
         return jaccum.reduce_loss(w * x, x == x, reduction="sum")
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=1, skip_empty=skip_empty)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=1, skip_empty=skip_empty)
     value, grad = grad_fn(jnp.ones(()), jnp.array([2, jnp.nan, 3]))
     assert (value.value, value.weight, grad) == (5, 2, 5)
 
@@ -84,7 +85,7 @@ def test_narrow_index_into_a_long_table():
 
 def test_keys_are_concatenated():
     keys = jax.random.split(jax.random.key(0), 3)
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, k: (w.sum(), k),
         microbatch_size=2,
         has_aux=True,
@@ -98,7 +99,7 @@ def test_batch_in_argument_0_may_be_edited():
         batch["x"] = 2 * batch["x"]
         return batch["x"].mean()
 
-    mean = jaccum.microbatch(doubled, microbatch_size=2, batch_argnums=0)({"x": X})
+    mean = declared.microbatch(doubled, microbatch_size=2, batch_argnums=0)({"x": X})
     np.testing.assert_allclose(mean, 2 * X.mean(), atol=1e-6)
 
 
@@ -110,7 +111,7 @@ def test_lost_metric_warns():
         return x.mean()
 
     with pytest.warns(UserWarning, match=r"changes args\[2\]"):
-        jaccum.microbatch(evaluate, microbatch_size=2)(W, X, nnx.metrics.Average())
+        declared.microbatch(evaluate, microbatch_size=2)(W, X, nnx.metrics.Average())
 
 
 def test_one_axis_is_mapped_and_one_is_not():
@@ -118,7 +119,7 @@ def test_one_axis_is_mapped_and_one_is_not():
         return jaccum.reduce_loss(jnp.tanh(x @ w), x[:, 0] > 0)
 
     x, auto = np.concatenate([X, -2 * X]), jax.sharding.AxisType.Auto
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=1, axis_name=("a", "b"))
+    grad_fn = declared.value_and_grad(loss, microbatch_size=1, axis_name=("a", "b"))
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), axis_types=(auto, auto))):
         mapped = jax.shard_map(
             grad_fn, in_specs=(jax.P(), jax.P("a")), out_specs=jax.P(), axis_names={"a"}
@@ -138,7 +139,7 @@ def test_one_axis_is_mapped_and_one_is_not():
     ],
 )
 def test_python_numbers_in_aux(rule, expected):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: (jnp.mean(w * x), [len(x), len(x) / 2, len(x) > 1]),
         microbatch_size=3,
         has_aux=True,
@@ -152,7 +153,7 @@ def test_strings_beside_the_rows(dtype):
     batch = {"x": jnp.array([1.0, 2, 3, 6]), "id": np.array(["2001"] * 4, dtype)}
 
     def run(axes):
-        return jaccum.value_and_grad(
+        return declared.value_and_grad(
             lambda w, b: jnp.mean(w * b["x"]), microbatch_size=2, batch_axes=axes
         )(jnp.ones(()), batch)
 
@@ -165,7 +166,7 @@ def test_strings_beside_the_rows(dtype):
 def test_no_tracer_leaks(trim):
     def total(w, x):
         scale = 2 * w
-        mean = jaccum.microbatch(
+        mean = declared.microbatch(
             lambda w, x: jaccum.reduce_loss(w * scale * x, x),
             microbatch_size=1,
             trim=trim,

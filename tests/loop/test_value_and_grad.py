@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaccum
 from benchmarks import hlo
 from benchmarks.compiles import compilations
-from tests import support
+from tests import declared, support
 from tests.support import assert_close, assert_same, plain_loss, weighted_loss
 
 PARAMS = support.make_params()
@@ -35,7 +35,7 @@ def test_it_equals_the_whole_batch(mask, size, reduction):
         errors = support.errors(params, rows)
         return jaccum.reduce_loss(errors, rows["mask"], reduction=reduction)
 
-    value, grads = jaccum.value_and_grad(loss, microbatch_size=size)(PARAMS, batch)
+    value, grads = declared.value_and_grad(loss, microbatch_size=size)(PARAMS, batch)
 
     scale = sum(mask) if reduction == "sum" else 1
     whole = jax.jit(jax.value_and_grad(lambda p: scale * plain_loss(p, batch)))(PARAMS)
@@ -58,13 +58,13 @@ def test_a_penalty_counts_once_and_a_masked_nan_microbatch_not_at_all():
     def loss(w, x, mask):
         return jaccum.reduce_loss(w * x, mask) + w**2
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=1, batch_argnums=(1, 2))
+    grad_fn = declared.value_and_grad(loss, microbatch_size=1, batch_argnums=(1, 2))
     value, grad = grad_fn(ONE, np.array([1, np.nan, 3]), np.array([1, 0, 3]))
     assert (value.value, grad) == (3.5, 4.5)
 
 
 def test_a_negative_weight_on_the_device_is_loud():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x: jaccum.Loss(w, x.sum()), microbatch_size=1
     )
     value, grad = grad_fn(ONE, np.array([2.0, -1]))
@@ -73,7 +73,7 @@ def test_a_negative_weight_on_the_device_is_loud():
 
 def test_narrow_gradients_sum_in_float32_and_come_back_narrow():
     ones = jnp.ones(1024, jnp.bfloat16)
-    grad_fn = jaccum.value_and_grad(lambda w, x: jnp.mean(w * x), microbatch_size=1)
+    grad_fn = declared.value_and_grad(lambda w, x: jnp.mean(w * x), microbatch_size=1)
     value, grad = grad_fn(ones[0], ones)
     assert (value, grad, value.dtype, grad.dtype) == (1, 1, ones.dtype, ones.dtype)
 
@@ -84,14 +84,14 @@ def test_other_leaves_get_none_and_other_arguments_pass_through():
         return scale * jnp.mean(model["act"](model["w"] * x**power + model["n"]))
 
     model = {"w": ONE, "n": jnp.array(1), "act": jax.nn.relu, "rate": 0.5}
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=2)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=2)
     _, grads = grad_fn(model, np.array([1.0, 2, 2]), 2, scale=jnp.array(2), names=["a"])
     assert grads == {"w": 6, "n": None, "act": None, "rate": None}
 
 
 @pytest.mark.parametrize("config", [types.SimpleNamespace(), type("Config", (), {})()])
 def test_a_mutated_argument_is_read_again(config):
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x, c, n: c.scale * w * x[:n].mean(), microbatch_size=2
     )
     for config.scale in (1.0, 2.0):
@@ -99,7 +99,7 @@ def test_a_mutated_argument_is_read_again(config):
 
 
 def test_a_state_may_come_back_wider():
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         lambda w, x, s: (w, s + x.sum()), microbatch_size=2, state_argnum=2
     )
     assert grad_fn(ONE, np.ones(5), jnp.bfloat16(256))[0][1] == 261
@@ -132,7 +132,7 @@ RULES = {
 @pytest.mark.parametrize("setting", ["one device", "auto", "explicit", *support.MAPS])
 def test_keys_state_aux_and_transform_work_together(setting):
     replicas = 1 if setting == "one device" else 4
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         everything,
         microbatch_size=2,
         has_aux=True,
@@ -185,7 +185,7 @@ def test_dropout_masks_differ_and_repeat_from_the_seed(make_key):
         kept = jax.random.bernoulli(key, 0.5, rows.shape)
         return jnp.mean(w * rows * kept), kept
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, has_aux=True, key_argnums=2, aux_reduction="concat"
     )
     masks = [grad_fn(ONE, np.ones((4, 32)), make_key(s))[0][1] for s in (0, 0, 1)]
@@ -198,7 +198,7 @@ def test_integers_and_keys_in_the_state_come_from_replica_zero():
         n = rows.sum().astype(int)
         return w * rows.sum(), (n, n > 1, jax.random.fold_in(state[2], n))
 
-    grad_fn = jaccum.value_and_grad(
+    grad_fn = declared.value_and_grad(
         loss, microbatch_size=1, state_argnum=2, axis_name="data"
     )
 
@@ -217,7 +217,7 @@ def test_the_model_is_traced_twice_at_most_and_a_second_call_compiles_nothing():
         sizes.append(len(batch["x"]))
         return weighted_loss(params, batch)
 
-    grad_fn = jaccum.value_and_grad(loss, microbatch_size=3)
+    grad_fn = declared.value_and_grad(loss, microbatch_size=3)
     grad_fn(PARAMS, support.make_batch(20))
     with compilations() as seen:
         grad_fn(PARAMS, support.make_batch(20, seed=1))
@@ -228,7 +228,7 @@ def test_it_composes_with_vmap_grad_and_checkpoint():
     def sharpness(grad_fn, params, batch):
         return optax.tree.norm(jax.checkpoint(grad_fn)(params, batch)[1])
 
-    ours = jaccum.value_and_grad(jax.checkpoint(weighted_loss), microbatch_size=2)
+    ours = declared.value_and_grad(jax.checkpoint(weighted_loss), microbatch_size=2)
     batches = support.by_replica(support.make_batch(10), 2)
     batches["mask"][0, :2] = 0
     results = [
@@ -241,7 +241,7 @@ def test_it_composes_with_vmap_grad_and_checkpoint():
 
 
 def test_its_result_feeds_accumulate():
-    grad_fn = jaccum.value_and_grad(weighted_loss, microbatch_size=2)
+    grad_fn = declared.value_and_grad(weighted_loss, microbatch_size=2)
     tx, batches = (
         jaccum.accumulate(optax.sgd(-1.0), 2),
         [support.make_batch(n) for n in (3, 8)],
@@ -256,7 +256,7 @@ def test_its_result_feeds_accumulate():
 
 def test_temporaries_do_not_grow_with_the_batch():
     def temporaries(rows):
-        grad_fn = jaccum.value_and_grad(
+        grad_fn = declared.value_and_grad(
             lambda w, x: jnp.tanh(x @ w).mean(), microbatch_size=8
         )
         compiled = (
@@ -331,4 +331,4 @@ X = np.ones(4)
 )
 def test_bad_calls_name_the_cause(fun, options, args, error, message):
     with pytest.raises(error, match=message):
-        jaccum.value_and_grad(fun, **{"microbatch_size": 2} | options)(*args)
+        declared.value_and_grad(fun, **{"microbatch_size": 2} | options)(*args)

@@ -257,7 +257,9 @@ def test_a_metric_that_cannot_be_added_up_warns(options):
         metric.update(values=batch["x"])
         return loss(model, batch)
 
-    grad_fn = jaccum.nnx.value_and_grad(fun, microbatch_size=4, **options)
+    grad_fn = jaccum.nnx.value_and_grad(
+        fun, microbatch_size=4, reduction="mean", **options
+    )
     with (
         jax.set_mesh(support.make_mesh(data=2)),
         pytest.warns(UserWarning, match="count.*`aux`") as caught,
@@ -279,6 +281,7 @@ def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     step = jaccum.nnx.train_step(
         fun,
         microbatch_size=3,
+        reduction="mean",
         carry_state=False,
         axis_name=replicas and "data",
         has_aux=True,
@@ -313,7 +316,7 @@ def test_the_loops_options_pass_through(options, windowed):
     grads = nnx.jit(nnx.grad(lambda model: fun(model, batch).value))(model)
     expected = optax.tree.sub(weights(model), grads)
     tx = jaccum.accumulate(tx, 1) if windowed else tx
-    step = jaccum.nnx.train_step(fun, microbatch_size=1, **options)
+    step = jaccum.nnx.train_step(fun, microbatch_size=1, reduction="mean", **options)
     step(model, nnx.Optimizer(model, tx, wrt=nnx.Param), batch)
     assert_close(weights(model), expected)
     assert lengths == ({2, 4} if "trim" in options else {4})

@@ -94,7 +94,7 @@ def test_an_unsplit_batch_is_flaxs_own_to_the_random_number(size):
 
 def test_statistics_move_once_a_microbatch_and_eager_calls_compile_once():
     traced = chex.assert_max_traces(lambda *args: loss(*args), n=1)
-    grad_fn = jaccum.nnx.value_and_grad(traced, microbatch_size=4)
+    grad_fn = jaccum.nnx.value_and_grad(traced, microbatch_size=4, reduction="mean")
     model, expected = Net(rate=0.5, norm=True), Net(rate=0.5, norm=True)
 
     for _ in range(3):
@@ -142,7 +142,12 @@ def draws(model, mask):
     return jaccum.reduce_loss(model.w * mask, mask), model()
 
 
-DRAWS = {"microbatch_size": 1, "has_aux": True, "aux_reduction": "stack"}
+DRAWS = {
+    "microbatch_size": 1,
+    "reduction": "mean",
+    "has_aux": True,
+    "aux_reduction": "stack",
+}
 
 
 @pytest.mark.parametrize(
@@ -246,7 +251,11 @@ def test_each_variable_has_its_own_rule_across_replicas():
     rules = {"stats": {"total": "sum", "top": "max"}}
     with jax.set_mesh(support.make_mesh(data=2)):
         jaccum.nnx.value_and_grad(
-            fun, microbatch_size=1, axis_name="data", state_reduction=rules
+            fun,
+            microbatch_size=1,
+            reduction="mean",
+            axis_name="data",
+            state_reduction=rules,
         )(model, np.float32([1, 2, 8, 4]))
 
     found = model.stats["total"][...], model.stats["top"][...], model.last
@@ -268,6 +277,7 @@ def test_masks_and_dtypes_are_laid_out_like_the_gradient():
     _, grads = jaccum.nnx.value_and_grad(
         fun,
         microbatch_size=2,
+        reduction="mean",
         sparse=only("embedding"),
         keep_max=only("bias"),
         dtype=jnp.float32,

@@ -221,7 +221,9 @@ def test_the_curvature_is_the_whole_batchs_however_the_loss_is_split(fun, option
         return getattr(value := fun(w, batch), "value", value)
 
     expected = jax.jit(lambda: tx.update(w, tx.init(w), w, obj_fn=obj_fn)[1])()
-    step = jaccum.train_step(fun, tx, microbatch_size=2, **options)
+    step = jaccum.train_step(
+        fun, tx, microbatch_size=2, **{"reduction": "mean"} | options
+    )
     state = step(w, step.init(w), batch)[1]
     assert_close(*(optax.tree.get(x, "nu") for x in (state, expected)), 1e-4)
 

@@ -335,12 +335,16 @@ WINDOW = jaccum.accumulate(SGD, 2)
         (lambda: call(WINDOW, reduction="sum"), ValueError, "loss is a sum"),
         (lambda: call(optax.chain(WINDOW), reduction="sum"), ValueError, "is a sum"),
         (
-            lambda: call(jaccum.accumulate(SGD, 2, reduction="sum")),
+            lambda: call(jaccum.accumulate(SGD, 2, reduction="sum"), reduction="mean"),
             ValueError,
             "loss is a mean",
         ),
         (
-            lambda: call(WINDOW, lambda w, x: sum([jaccum.reduce_loss(w * x)] * 2)),
+            lambda: call(
+                WINDOW,
+                lambda w, x: sum([jaccum.reduce_loss(w * x)] * 2),
+                reduction="mean",
+            ),
             ValueError,
             "2 terms.*one call",
         ),
@@ -368,6 +372,7 @@ def test_a_step_passes_its_options_on(options, update, runs):
         optax.sgd(1.0),
         microbatch_size=1,
         batch_argnums=2,
+        reduction="sum",
         has_aux=True,
         aux_reduction="sum",
         **options,
