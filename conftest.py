@@ -1,5 +1,6 @@
 """Set-up shared by `tests/` and the docstrings' examples."""
 
+import gc
 import os
 import pathlib
 
@@ -32,6 +33,9 @@ OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false"
 if HAS_OLD_EMITTERS:
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + OLD_EMITTERS
 
+# Tracing makes many objects that JAX's caches keep, so collections find little.
+gc.set_threshold(100_000, 50, 100)
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _default_emitters_where_they_matter():
@@ -50,6 +54,13 @@ def _default_emitters_where_they_matter():
         patch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(OLD_EMITTERS, ""))
         patch.setattr(jax.stages.Lowered, "compile", compile_as_by_default)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_earlier_objects():
+    """JAX's check for leaked tracers would walk the whole heap, dozens of times."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,8 @@ from benchmarks import padded, pages, report, tracing
 from benchmarks.accelerators import one_call
 from benchmarks.gpu import __main__ as gpu
 
+pytestmark = pytest.mark.slow
+
 TRIM = "| _ | GSM8K | Instructions |\n|-|-|-|\n| Speed-up over optax | 7x | 9x |"
 
 

@@ -135,6 +135,7 @@ def load(folder, library):
 STORED = sorted((pathlib.Path(__file__).parent / "checkpoints").iterdir())
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("library", ["flax", "equinox", "orbax", "pickle"])
 @pytest.mark.parametrize(
     "folder", [*STORED, None], ids=lambda f: f.name if f else "new"
@@ -169,6 +170,7 @@ def test_a_checkpoint_opens_whole_and_continues(folder, library, tmp_path):
         assert terms == [(3, 2, "mean"), (1, 1, "sum")]
 
 
+@pytest.mark.grid(folder=STORED[:1])
 @pytest.mark.parametrize("folder", STORED, ids=lambda f: f.name)
 def test_an_old_pickle_opens_before_jaccum_is_imported(folder):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['loss'].value)"

@@ -38,6 +38,7 @@ def program(page):
 PAGES = [page for page in [ROOT / "README.md", *MANUAL] if program(page).strip()]
 
 
+@pytest.mark.grid(page=[ROOT / "README.md"])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_page_runs_when_pasted(page, tmp_path):
     # This process may hold the accelerator. A page must ask for its own devices.
@@ -76,6 +77,7 @@ def test_the_reference_lists_every_public_name():
     assert sorted(listed) == sorted([*jaccum.__all__, *of_nnx, "testing"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name
 )

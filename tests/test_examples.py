@@ -16,6 +16,8 @@ from flax import nnx
 
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 
 def save_model(folder, arrays, text, **config):
     """Writes a model as it is published, with one token for each character."""

@@ -248,6 +248,7 @@ def calls_of(acc, taken):
     }
 
 
+@pytest.mark.grid(method=["apply", "take", "close"])
 @pytest.mark.parametrize(
     "method", ["apply", "serve", "take", "timeout", "set_step", "state", "close"]
 )

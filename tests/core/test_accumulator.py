@@ -126,6 +126,7 @@ def test_none_and_float0_add_nothing():
     assert_same(jaccum.take(state, 2)[0], expected)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("max_rows", [None, 3])
 @pytest.mark.parametrize(
     "convert",
@@ -168,6 +169,7 @@ def test_new_values_do_not_recompile():
     assert not later
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize("abstract", [False, True])
 def test_the_sum_keeps_the_sharding(explicit, abstract):

@@ -136,6 +136,7 @@ def generated(seed):
     return errors
 
 
+@pytest.mark.grid(seed=[0, 1, 2, 9, 10, 11])
 @pytest.mark.parametrize("seed", range(12))
 def test_generated_models_equal_jax_grad(seed):
     errors, params = generated(seed), make_params(seed)
@@ -245,6 +246,7 @@ def test_a_gpu_gets_a_float32_product_with_nothing_before_its_add():
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: jax.jit(jax.checkpoint(f))])
 def test_layers_that_share_a_block_share_its_rewrite(wrap, dtype):
@@ -268,6 +270,7 @@ def test_layers_that_share_a_block_share_its_rewrite(wrap, dtype):
     assert_close(ours(layers(4), x), expected, 1e-5 if dtype == "float32" else 2e-2)
 
 
+@pytest.mark.grid(name=["checkpointed"])
 @pytest.mark.parametrize("name", ["checkpointed", "scan"])
 def test_the_rewritten_loop_works_under_vmap_and_grad(name):
     def loss(params, x):

@@ -132,6 +132,7 @@ def test_an_equinox_module_of_booleans_is_a_mask():
     )
 
 
+@pytest.mark.grid(setting=["explicit", "auto and model", "checked"])
 @pytest.mark.parametrize(
     "setting", ["auto", "explicit", "auto and model", *support.MAPS]
 )

@@ -123,6 +123,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize(("front", "size"), [("value_and_grad", 3), ("microbatch", 2)])
 def test_a_rule_gives_the_whole_batchs_gradient(name, front, size):
@@ -136,6 +137,7 @@ def masked(w, batch, reduction="mean"):
     return jaccum.reduce_loss(h**2, batch[1], reduction=reduction)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("axis_name", [None, "data"])
 def test_an_injected_mean_is_weighed_by_rows_and_not_by_the_mask(reduction, axis_name):
@@ -314,6 +316,7 @@ ACROSS_ROWS = {
 }
 
 
+@pytest.mark.grid(name=["weights, in layers", "a global norm", "the loss"])
 @pytest.mark.parametrize("name", ACROSS_ROWS)
 def test_a_clip_across_rows_is_exact_with_auto(name):
     loss = ACROSS_ROWS[name]
@@ -359,6 +362,7 @@ WITHIN_ROWS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize("name", WITHIN_ROWS)
 def test_a_rule_that_adds_up_gives_the_whole_batchs_gradient(name, size):

@@ -76,6 +76,7 @@ def histories(variables, kind=""):
     return np.stack([x for k, x in found if f"{kind}_amax_history" in k[-1].key])
 
 
+@pytest.mark.grid(replicas=["mesh"])
 @pytest.mark.parametrize("replicas", ["none", "mesh", "checked"])
 def test_gradients_and_scaling_state_are_the_big_batchs(replicas):
     grad_fn = declared.value_and_grad(
@@ -113,6 +114,7 @@ def test_the_layer_that_multiplies_in_fp8_has_the_big_batchs_records():
     np.testing.assert_allclose(actual, expected, rtol=0.1)
 
 
+@pytest.mark.grid(axis_name=[None])
 @pytest.mark.parametrize("axis_name", [None, "data"])
 def test_train_step_trains_as_flaxs_train_state_does(axis_name):
     step = declared.train_step(

@@ -37,6 +37,7 @@ def compile_on(mesh, w_spec, x_spec, fun=loss, x=X, **options):
     return hlo.collectives(compiled)
 
 
+@pytest.mark.grid
 @EXPLICIT
 @pytest.mark.parametrize(
     ("sizes", "axis_name"), [({"data": 4}, "data"), ({"a": 2, "b": 2}, ("a", "b"))]
@@ -59,6 +60,7 @@ def test_model_sharded_weights_are_not_gathered(explicit):
     assert large.nbytes < W.nbytes
 
 
+@pytest.mark.grid
 @EXPLICIT
 @pytest.mark.parametrize(
     ("sizes", "w_spec"),
@@ -83,6 +85,7 @@ def test_fsdp_gathers_weights_but_no_rows(explicit):
     assert moves == {("all-gather", W.nbytes)}
 
 
+@pytest.mark.grid
 @EXPLICIT
 @pytest.mark.parametrize(
     ("x", "x_spec", "options"),

@@ -160,7 +160,11 @@ def describe(case):
     return "-".join(k if v is True else v for k, v in case.items() if v)
 
 
-@pytest.mark.parametrize("case", list(covering_cases()), ids=describe)
+CASES = list(covering_cases())
+
+
+@pytest.mark.grid(case=CASES[:6])
+@pytest.mark.parametrize("case", CASES, ids=describe)
 def test_options_together_equal_the_big_batch(case):
     batch, specs = (
         {"ids": IDS, "mask": MASK},

@@ -35,6 +35,7 @@ def expected(name, w):
     return grad
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_penalty_does_not_underflow(name, dtype):

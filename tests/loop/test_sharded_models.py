@@ -74,6 +74,7 @@ def lies_as(grads, mesh, specs):
     )
 
 
+@pytest.mark.grid
 @EXPLICIT
 @pytest.mark.parametrize(("named", "size"), [(False, 1), (False, 3), (True, 4)])
 def test_a_model_that_names_the_axis_reduces_once(explicit, named, size):
@@ -160,6 +161,7 @@ def test_a_collective_needs_a_batch_that_the_replicas_divide():
 ZERO = {"in": P("data"), "stack": P(None, "data")}
 
 
+@pytest.mark.grid
 @EXPLICIT
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_zero_one_is_one_reduce_scatter(explicit, fsdp):
@@ -193,6 +195,7 @@ def test_zero_one_beside_a_model_axis(explicit):
     assert sum(c.nbytes for c in found if not c.in_loop) == SIZE // 4
 
 
+@pytest.mark.grid
 @EXPLICIT
 @pytest.mark.parametrize("specs", [ZERO, P("data")], ids=["in a layer", "by layer"])
 def test_zero_two_keeps_the_sum_sharded(explicit, specs):

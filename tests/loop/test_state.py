@@ -75,6 +75,7 @@ def test_a_key_in_the_state_is_still_carried(make):
     assert len(np.unique(grad_fn(jnp.ones(()), X, make(0))[0][2])) == 5
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("axis_name", [None, "data"])
 @pytest.mark.parametrize(("real", "expected"), [(6, X[:6].mean()), (0, 4)])
 def test_skipped_microbatches_are_left_out_of_the_mean(axis_name, real, expected):

@@ -42,6 +42,7 @@ def plain(params, batch):
 EXPECTED = jax.device_get(jax.jit(jax.value_and_grad(plain))(PARAMS, BATCH))
 
 
+@pytest.mark.grid(size=[5])
 @pytest.mark.parametrize("size", [None, 2, 5])
 def test_terms_equal_the_whole_batch(size):
     value, grads = declared.value_and_grad(ours, microbatch_size=size)(PARAMS, BATCH)
@@ -50,6 +51,7 @@ def test_terms_equal_the_whole_batch(size):
     assert value.terms[3].weight == 10
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mapping", ["checked", "vmap"])
 @pytest.mark.parametrize("size", [1, 3])
 def test_terms_equal_the_whole_batch_across_replicas(mapping, size):

@@ -79,6 +79,7 @@ def ours(size, trim=TRIM, fun=loss, **options):
     return run
 
 
+@pytest.mark.grid(size=[3])
 @pytest.mark.parametrize(
     ("size", "side", "options"),
     [
@@ -212,6 +213,7 @@ def test_a_window_of_trimmed_calls():
 UNEVEN = [1, 2, 1, 3, 2, 1, 1, 2, 6, 1, 9, 11, 2, 1, 5, 11, 3, 1, 10, 2]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("sizes", "axis_name"),
@@ -229,6 +231,7 @@ def test_on_a_mesh_rows_stay_where_they_are(explicit, sizes, axis_name):
         assert {x.kind for x in hlo.collectives(compiled)} == {"all-reduce"}
 
 
+@pytest.mark.grid(mapping=["checked"])
 @pytest.mark.parametrize("mapping", support.MAPS)
 def test_replicas_that_exchange_values_run_the_same_segments(mapping):
     def exchanging(params, batch):

@@ -129,6 +129,7 @@ RULES = {
 }
 
 
+@pytest.mark.grid(setting=["one device", "explicit", "checked"])
 @pytest.mark.parametrize("setting", ["one device", "auto", "explicit", *support.MAPS])
 def test_keys_state_aux_and_transform_work_together(setting):
     replicas = 1 if setting == "one device" else 4

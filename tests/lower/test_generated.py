@@ -9,12 +9,14 @@ from tests.support import assert_close
 pytestmark = pytest.mark.filterwarnings("ignore:Rows meet")
 
 
+@pytest.mark.grid(seed=range(4))
 @pytest.mark.parametrize("seed", range(24))
 def test_value_and_grad(seed):
     loss, args, size, _ = generated.draw(seed)
     assert_exact(loss, *args, size=size, tol=2e-4, has_aux=True, optimize=seed % 6 > 0)
 
 
+@pytest.mark.grid(seed=[24])
 @pytest.mark.parametrize("seed", range(24, 30))
 def test_microbatch_and_its_derivative(seed):
     loss, args, size, _ = generated.draw(seed)

@@ -42,6 +42,7 @@ def sharded_spread(p, b):
     return jnp.std(z.reshape(-1, 5)[:, 0] ** 2), z.max()
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 @pytest.mark.parametrize("axis_name", [None, "data"])
 @pytest.mark.parametrize("loss", [sharded_masked, sharded_spread])
@@ -84,6 +85,7 @@ def test_a_batch_that_the_replicas_do_not_divide():
         models.assert_exact(models.advantages, P, make_batch(7), axis_name="data")
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", MAPS)
 @pytest.mark.parametrize("size", [2, None])
 def test_mapped_replicas_are_exact_for_a_loss(name, size):
@@ -155,6 +157,7 @@ BATCHES = [make_batch(8, seed=1), make_batch(4, seed=2)]
 BOTH = support.concat(BATCHES)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("size", [3, None])
 @pytest.mark.parametrize(
     ("loss", "oracle"),
@@ -167,6 +170,7 @@ def test_a_window_is_exact_for_a_loss_and_a_plain_mean(loss, oracle, size):
     assert_close((params, state.value), (descend(oracle, BOTH), oracle(P, BOTH)))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("size", [3, None])
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["alone", "wrapped"])
 def test_a_window_weighs_other_losses_by_rows_and_says_so(size, wrap):

@@ -44,6 +44,7 @@ def optimizer_for(model, windowed, wrt=nnx.Param, **options):
     return nnx.Optimizer(model, tx, wrt=wrt)
 
 
+@pytest.mark.grid
 @JIT
 @WINDOWS
 def test_it_trains_the_optimizers_variables_as_big_batches_do(wrap, windowed):
@@ -167,6 +168,7 @@ def test_sparse_rows_are_updated_lazily(windowed):
     assert_close(model.embedding[...], expected)
 
 
+@pytest.mark.grid
 @JIT
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 def test_replicas_share_a_window_and_resume_on_other_devices(wrap, explicit):
@@ -210,6 +212,7 @@ def test_grad_sharding_shards_the_optimizer_and_metrics_add_up(windowed):
     assert_close(weights(model), by_flax(Net(), BIG[:1]))
 
 
+@pytest.mark.grid(wrt=[nnx.LoRAParam], windowed=[True])
 @pytest.mark.parametrize("wrt", [nnx.Param, nnx.LoRAParam], ids=["all", "lora"])
 @WINDOWS
 def test_its_temporaries_are_the_functional_steps(wrt, windowed):
@@ -295,6 +298,7 @@ def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     assert len(np.unique(masks, axis=0)) == 6
 
 
+@pytest.mark.grid
 @WINDOWS
 @pytest.mark.parametrize(
     "options",

@@ -173,6 +173,7 @@ def test_streams_differ_though_replica_0_skips_every_microbatch(layout, impl):
     assert len(np.unique(drawn[:, 2:])) == 3 * 6 * 2  # Calls, microbatches and draws.
 
 
+@pytest.mark.grid(mapping=["pmap", "checked"])
 @pytest.mark.parametrize("mapping", support.MAPS)
 def test_streams_and_state_under_the_callers_own_map(mapping):
     def fun(model, mask):
@@ -395,6 +396,7 @@ def test_a_model_that_does_not_change_itself_does_not_warn(name):
     jax.eval_shape(grad_fn, model, BATCH["x"])  # Warnings are errors.
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("transform", [nnx.scan, nnx.vmap])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_nor_does_one_that_is_mapped_over_its_layers(transform, axis):
@@ -406,6 +408,7 @@ def test_nor_does_one_that_is_mapped_over_its_layers(transform, axis):
     jax.eval_shape(jaccum.value_and_grad(fun, microbatch_size=4), layers, BATCH["x"])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", ["none", "remat", "carry", "cond"])
 @pytest.mark.parametrize("layer", [{"rate": 0.5}, {"norm": True}], ids=str)
 def test_the_plain_function_warns_of_a_model_that_changes_itself(layer, name):
@@ -438,6 +441,7 @@ def test_a_change_to_a_differentiated_variable_warns():
         jax.eval_shape(grad_fn, Net(norm=True), BATCH)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
 def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
@@ -451,6 +455,7 @@ def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
     chex.assert_trees_all_close(grads, plain_grad(Net(), BATCH), atol=1e-5)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
 def test_the_plain_function_warns_that_such_a_variable_has_no_gradient(kind, wrap):
@@ -499,6 +504,7 @@ both_meshes = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.grid(explicit=[False])
 @both_meshes
 def test_a_sharded_decoder_is_reduced_once_after_the_loop(explicit):
     value, expected = big_batch()
@@ -529,6 +535,7 @@ def test_a_sharded_decoder_is_reduced_once_after_the_loop(explicit):
     )
 
 
+@pytest.mark.grid(explicit=[True])
 @both_meshes
 def test_a_sharded_decoder_with_dropout_and_a_scattered_gradient(explicit):
     def spec(path, _):
@@ -548,6 +555,7 @@ def test_a_sharded_decoder_with_dropout_and_a_scattered_gradient(explicit):
     assert all(x.addressable_data(0).size == x.size / 2 for x in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
 def test_a_sharded_decoder_across_two_processes():
     outputs = processes.launch("tests.nnx.two_processes", timeout=240)
     assert [out.split()[-1] for out in outputs] == ["matched"] * 2

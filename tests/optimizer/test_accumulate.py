@@ -40,6 +40,7 @@ def sgd(every, **options):
     return jaccum.accumulate(optax.sgd(1.0), every, **options)
 
 
+@pytest.mark.grid(name=["momentum", "clipped adamw"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_unequal_microbatches_match_big_batches(name):
     inner, params = OPTIMIZERS[name], support.make_params()
@@ -100,6 +101,7 @@ def test_mixed_dtypes_agree_between_branches():
     assert float(jnp.bfloat16(1 + updates[1])) == pytest.approx(0.8984, abs=1e-4)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("sum_dtype", [None, jnp.bfloat16])
 @pytest.mark.parametrize("grad_dtype", [jnp.bfloat16, jnp.float32])
 def test_dtypes_are_the_bare_optimizers_and_survive_scan(grad_dtype, sum_dtype):
@@ -252,6 +254,7 @@ def test_a_leaf_without_a_gradient_in_the_closing_call_keeps_its_sum():
     assert tx.update({"w": None}, state)[0] == {"w": -2}
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("calls", [3, 5])
 def test_a_multi_steps_run_continues(reduction, calls):

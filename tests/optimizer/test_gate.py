@@ -12,6 +12,7 @@ from tests import support
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, momentum=0.9))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("mapping", [None, "checked"])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_an_accelerators_order_matches_big_batches(monkeypatch, platform, mapping):

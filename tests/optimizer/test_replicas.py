@@ -23,6 +23,7 @@ def checked(fun, in_specs, out_specs):
     )
 
 
+@pytest.mark.grid(mapping=["pmap", "checked"])
 @pytest.mark.parametrize("mapping", MAPS)
 def test_empty_stale_and_nan_replicas_still_give_the_big_batch(mapping):
     tx = jaccum.accumulate(
@@ -65,6 +66,7 @@ def test_empty_stale_and_nan_replicas_still_give_the_big_batch(mapping):
         assert_close(replica(state.value, r), support.plain_loss(start, big))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("explicit", [True, False])
 def test_a_tuple_of_axes_shares_one_window(check_vma, explicit):
@@ -144,6 +146,7 @@ def test_replica_loss_makes_summed_gradients_the_global_batchs():
     assert_close(grads, support.plain_grad(params, batch))
 
 
+@pytest.mark.grid(through_disk=[True])
 @pytest.mark.parametrize("through_disk", [True, False])
 def test_a_run_saved_in_mid_window_on_four_devices_resumes_on_two(
     tmp_path, through_disk
@@ -189,6 +192,7 @@ def test_merge_undoes_split_for_every_kind_of_leaf():
         jaccum.merge_replicas(merged)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_big_batch():
     outputs = processes.launch("tests.optimizer.two_processes", timeout=240)
     assert [out.split()[-1] for out in outputs] == ["matched"] * 2

@@ -125,6 +125,15 @@ def transformations():
 
 
 TRANSFORMATIONS = transformations()
+# One for each thing that an optimizer can ask of the step.
+KINDS = ["adamw", "polyak_sgd", "lookahead", "monitor", "MultiSteps", "sam"]
+KINDS += [
+    "inject_hyperparams",
+    "hidden_sam",
+    "masked_sam",
+    "masked_sophia",
+    "backtracking",
+]
 
 
 def whole_batch(tx, names):
@@ -147,6 +156,7 @@ def whole_batch(tx, names):
     return step
 
 
+@pytest.mark.grid(name=KINDS)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_each_is_the_whole_batchs_alone_and_in_a_window(name):
     tx, names = TRANSFORMATIONS[name](), KEYWORDS.get(name, ("value",))

@@ -65,6 +65,7 @@ def test_plain_jit_reduces_once_a_window_and_keeps_the_layout(explicit):
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, BIG))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("ahead", [False, True], ids=["adamw", "lookahead"])
 @pytest.mark.parametrize("windowed", [False, True])
 def test_a_gradient_may_be_sharded_further_than_its_parameter(ahead, windowed):
@@ -123,6 +124,7 @@ def test_a_window_resumes_on_other_devices(explicit, tmp_path):
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, big))
 
 
+@pytest.mark.grid
 @MESHES
 @pytest.mark.parametrize("windowed", [False, True])
 def test_grad_sharding_shards_the_state_and_not_the_parameters(explicit, windowed):

@@ -102,6 +102,7 @@ def test_flush_closes_a_short_window_and_compiles_nothing():
     assert (w, state.updated, seen) == (-4, True, [])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("bad", [0.0, -1.0, np.nan])
 @pytest.mark.parametrize("size", [None, 1])
 def test_a_call_without_a_valid_weight_leaves_no_nan(bad, size):

@@ -17,6 +17,9 @@ from tests import support
 COMPILED = [case for case in testing.strategies_and_optimizers() if case[1] == "jit"]
 
 
+@pytest.mark.grid(
+    optimizer=["adam"], strategy=[testing.default_strategy, testing.pmap_strategy]
+)
 @pytest.mark.parametrize(("strategy", "mode", "optimizer"), COMPILED, ids=str)
 def test_accumulate_matches_big_batches(strategy, mode, optimizer):
     inner, start = testing.optimizers[optimizer](), support.make_params()
