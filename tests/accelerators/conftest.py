@@ -14,6 +14,8 @@ if COMPILER:
     from benchmarks.accelerators.targets import TARGETS
 
     jax.config.update("jax_disable_most_optimizations", False)
+    # A stored program cannot be loaded without its device.
+    jax.config.update("jax_enable_compilation_cache", False)
     if COMPILER not in TARGETS:
         raise pytest.UsageError(f"JACCUM_COMPILER must be one of {list(TARGETS)}.")
 else:
