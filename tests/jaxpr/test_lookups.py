@@ -80,6 +80,9 @@ def loss_of(lookup):
     return loss
 
 
+@pytest.mark.grid(
+    name=["index", "take", "static rows", "vmap of a window", "jit", "remat", "scan"]
+)
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_lookups_equal_dense_autodiff(name):
     tol = 1e-3 if name == "jit" else 1e-5

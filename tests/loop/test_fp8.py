@@ -129,6 +129,7 @@ def test_train_step_trains_as_flaxs_train_state_does(axis_name):
     support.assert_close(variables, expected)
 
 
+@pytest.mark.grid(front=["train_step"])
 @pytest.mark.parametrize("front", ["update", "train_step"])
 def test_a_window_keeps_the_largest_of_its_calls(front):
     tx = jaccum.accumulate(TX, 2, keep_max=KEEP_MAX)

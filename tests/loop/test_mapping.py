@@ -56,6 +56,7 @@ def test_any_loss_of_its_results_is_exact(size):
     assert_close(derivative(wrap)(W, X, 2.0), EXPECTED, 1e-4)
 
 
+@pytest.mark.grid(axis_name=["data"])
 @pytest.mark.parametrize(
     ("explicit", "axis_name"), [(False, "data"), (True, "data"), (True, None)]
 )
@@ -109,6 +110,7 @@ def test_the_derivative_beside_an_explicit_model_axis(closed_over):
     assert_close(grads, expected, 1e-4)
 
 
+@pytest.mark.grid(mapping=["checked"])
 @pytest.mark.parametrize("mapping", ["checked", "vmap"])
 def test_inside_a_map_each_replica_keeps_its_rows(mapping):
     run = jaccum.microbatch(

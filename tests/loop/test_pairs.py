@@ -163,7 +163,7 @@ def describe(case):
 CASES = list(covering_cases())
 
 
-@pytest.mark.grid(case=CASES[:6])
+@pytest.mark.grid(case=CASES[:4])
 @pytest.mark.parametrize("case", CASES, ids=describe)
 def test_options_together_equal_the_big_batch(case):
     batch, specs = (

@@ -32,7 +32,7 @@ def test_the_plain_loop_is_the_one_written_by_hand(name, front):
     assert_close(found, expected)
 
 
-@pytest.mark.grid(seed=[1, 3, 6, 8])
+@pytest.mark.grid(seed=[3, 4, 8])
 @pytest.mark.parametrize("seed", range(12))
 def test_each_faster_form_equals_the_plain_loop(seed, monkeypatch):
     """The seeds go through every guard, every back end's branches, and a window."""

@@ -103,6 +103,7 @@ def test_a_backward_rule_may_name_the_axis_and_the_model_use_collectives(explici
     run(support.make_mesh(explicit, data=4), loss, axis_name="data")
 
 
+@pytest.mark.grid(size=[3])
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_model_may_close_over_an_array_on_an_explicit_mesh(size):
     mesh = support.make_mesh(True, data=2, model=2)

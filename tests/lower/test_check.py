@@ -100,6 +100,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.grid(name=["mask", "sum", "shared key", "rowwise"])
 @pytest.mark.parametrize("name", CAUSES)
 def test_causes(name):
     loss, options, cause = CAUSES[name]

@@ -9,7 +9,7 @@ from tests.support import assert_close
 pytestmark = pytest.mark.filterwarnings("ignore:Rows meet")
 
 
-@pytest.mark.grid(seed=range(4))
+@pytest.mark.grid(seed=range(2))
 @pytest.mark.parametrize("seed", range(24))
 def test_value_and_grad(seed):
     loss, args, size, _ = generated.draw(seed)

@@ -127,11 +127,21 @@ LOSSES = {
 }
 
 
+@pytest.mark.grid(
+    name=[
+        "masked mean",
+        "advantages",
+        "in-batch negatives",
+        "closed-over key",
+        "chunked",
+    ]
+)
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name):
     assert_splits(LOSSES[name])  # In microbatches of 3, 3 and 1.
 
 
+@pytest.mark.grid(size=[7])
 @pytest.mark.parametrize("size", [1, 7, None])
 def test_sizes(size):
     assert_exact(models.with_penalty, size=size)

@@ -85,7 +85,7 @@ def test_a_batch_that_the_replicas_do_not_divide():
         models.assert_exact(models.advantages, P, make_batch(7), axis_name="data")
 
 
-@pytest.mark.grid
+@pytest.mark.grid(name=["pmap", "checked"])
 @pytest.mark.parametrize("name", MAPS)
 @pytest.mark.parametrize("size", [2, None])
 def test_mapped_replicas_are_exact_for_a_loss(name, size):

@@ -79,6 +79,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.grid(name=[next(iter(LOSSES)), "filled with -inf"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name):
     assert_exact(LOSSES[name], P, B, size=2, trim=TRIM)

@@ -168,7 +168,7 @@ def test_sparse_rows_are_updated_lazily(windowed):
     assert_close(model.embedding[...], expected)
 
 
-@pytest.mark.grid
+@pytest.mark.grid(wrap=[nnx.jit], explicit=[True])
 @JIT
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 def test_replicas_share_a_window_and_resume_on_other_devices(wrap, explicit):
@@ -271,6 +271,7 @@ def test_a_metric_that_cannot_be_added_up_warns(options):
     assert [x.filename for x in caught] == [__file__]
 
 
+@pytest.mark.grid(replicas=[2])
 @pytest.mark.parametrize("replicas", [None, 2])
 def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     replicas,

@@ -312,6 +312,7 @@ class Adapted(nnx.Module):
         return nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self)
 
 
+@pytest.mark.grid(skip_empty=[True])
 @pytest.mark.parametrize("skip_empty", [False, True])
 def test_a_frozen_base_is_not_summed_copied_or_communicated(skip_empty):
     def fun(model, batch):

@@ -37,6 +37,7 @@ def shardings(tree):
     return [x.sharding.devices_indices_map(x.shape) for x in jax.tree.leaves(tree)]
 
 
+@pytest.mark.grid(mapping=["pmap"])
 @pytest.mark.parametrize("mapping", ["pmap", "checked"])
 def test_mapped_replicas_match_big_batches(mapping):
     step = make_step()
@@ -93,6 +94,7 @@ def test_a_gradient_may_be_sharded_further_than_its_parameter(ahead, windowed):
     assert shardings(new) == shardings(params)
 
 
+@pytest.mark.grid(explicit=[True])
 @MESHES
 def test_gradients_cross_devices_in_the_closing_branch_only(explicit):
     step = make_step(window={"should_skip": optax.skip_not_finite} if explicit else {})
@@ -104,6 +106,7 @@ def test_gradients_cross_devices_in_the_closing_branch_only(explicit):
     assert hlo.nbytes(PARAMS) <= closing <= hlo.nbytes(PARAMS) + 8
 
 
+@pytest.mark.grid(explicit=[True])
 @MESHES
 def test_a_window_resumes_on_other_devices(explicit, tmp_path):
     step, checkpointer = make_step(), ocp.StandardCheckpointer()
@@ -144,6 +147,7 @@ def test_grad_sharding_shards_the_state_and_not_the_parameters(explicit, windowe
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, BIG[:1]))
 
 
+@pytest.mark.grid(explicit=[False])
 @MESHES
 def test_rows_and_maxima_are_joined_under_plain_jit(explicit):
     def loss(params, ids):

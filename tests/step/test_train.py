@@ -42,15 +42,14 @@ def test_it_matches_big_batches(windowed):
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, BIG))
 
 
+BACKTRACKING = optax.chain(
+    optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9, store_grad=True)
+)
+
+
+@pytest.mark.grid(tx=[BACKTRACKING])
 @pytest.mark.parametrize(
-    "tx",
-    [
-        optax.lbfgs(),
-        optax.chain(
-            optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9, store_grad=True)
-        ),
-    ],
-    ids=["zoom", "backtracking"],
+    "tx", [optax.lbfgs(), BACKTRACKING], ids=["zoom", "backtracking"]
 )
 def test_a_line_search_sees_the_whole_batch(tx):
     @jax.jit
@@ -183,6 +182,7 @@ def test_sparse_rows_match_the_dense_big_batch(max_rows):
     assert_close(train(step, table, ids)[0], table + update)
 
 
+@pytest.mark.grid(windowed=[True])
 @pytest.mark.parametrize("windowed", [False, True])
 def test_an_equinox_model_with_state_and_metrics_runs_and_lowers(windowed):
     def loss(net, rows, seen, *, power):

@@ -54,6 +54,7 @@ def check_per_replica_gradients(strategy, mode):
     assert key.shape == (n, 2)
 
 
+@pytest.mark.grid(mode=["jit"])
 @pytest.mark.parametrize(
     ("strategy", "mode"), testing.all_strategy_combinations(), ids=str
 )
