@@ -181,7 +181,7 @@ def test_an_old_pickle_opens_before_jaccum_is_imported(folder):
 
 @pytest.mark.parametrize("name", ["microbatch", "value_and_grad"])
 def test_a_function_that_has_moved_is_found(name):
-    stored = f"cjaccum._loop.api\n{name}\n.".encode()
+    stored = f"cjaccum._microbatch.api\n{name}\n.".encode()
     assert pickle.loads(stored) is getattr(jaccum, name)
 
 
