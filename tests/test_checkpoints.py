@@ -135,6 +135,7 @@ def load(folder, library):
 STORED = sorted((pathlib.Path(__file__).parent / "checkpoints").iterdir())
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("library", ["flax", "equinox", "orbax", "pickle"])
 @pytest.mark.parametrize(
     "folder", [*STORED, None], ids=lambda f: f.name if f else "new"
@@ -169,6 +170,7 @@ def test_a_checkpoint_opens_whole_and_continues(folder, library, tmp_path):
         assert terms == [(3, 2, "mean"), (1, 1, "sum")]
 
 
+@pytest.mark.grid(folder=STORED[:1])
 @pytest.mark.parametrize("folder", STORED, ids=lambda f: f.name)
 def test_an_old_pickle_opens_before_jaccum_is_imported(folder):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['loss'].value)"
@@ -179,7 +181,7 @@ def test_an_old_pickle_opens_before_jaccum_is_imported(folder):
 
 @pytest.mark.parametrize("name", ["microbatch", "value_and_grad"])
 def test_a_function_that_has_moved_is_found(name):
-    stored = f"cjaccum._loop.api\n{name}\n.".encode()
+    stored = f"cjaccum._microbatch.api\n{name}\n.".encode()
     assert pickle.loads(stored) is getattr(jaccum, name)
 
 

@@ -44,6 +44,7 @@ def optimizer_for(model, windowed, wrt=nnx.Param, **options):
     return nnx.Optimizer(model, tx, wrt=wrt)
 
 
+@pytest.mark.grid
 @JIT
 @WINDOWS
 def test_it_trains_the_optimizers_variables_as_big_batches_do(wrap, windowed):
@@ -167,6 +168,7 @@ def test_sparse_rows_are_updated_lazily(windowed):
     assert_close(model.embedding[...], expected)
 
 
+@pytest.mark.grid(wrap=[nnx.jit], explicit=[True])
 @JIT
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 def test_replicas_share_a_window_and_resume_on_other_devices(wrap, explicit):
@@ -210,6 +212,7 @@ def test_grad_sharding_shards_the_optimizer_and_metrics_add_up(windowed):
     assert_close(weights(model), by_flax(Net(), BIG[:1]))
 
 
+@pytest.mark.grid(wrt=[nnx.LoRAParam], windowed=[True])
 @pytest.mark.parametrize("wrt", [nnx.Param, nnx.LoRAParam], ids=["all", "lora"])
 @WINDOWS
 def test_its_temporaries_are_the_functional_steps(wrt, windowed):
@@ -257,7 +260,9 @@ def test_a_metric_that_cannot_be_added_up_warns(options):
         metric.update(values=batch["x"])
         return loss(model, batch)
 
-    grad_fn = jaccum.nnx.value_and_grad(fun, microbatch_size=4, **options)
+    grad_fn = jaccum.nnx.value_and_grad(
+        fun, microbatch_size=4, reduction="mean", **options
+    )
     with (
         jax.set_mesh(support.make_mesh(data=2)),
         pytest.warns(UserWarning, match="count.*`aux`") as caught,
@@ -266,6 +271,7 @@ def test_a_metric_that_cannot_be_added_up_warns(options):
     assert [x.filename for x in caught] == [__file__]
 
 
+@pytest.mark.grid(replicas=[2])
 @pytest.mark.parametrize("replicas", [None, 2])
 def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     replicas,
@@ -279,6 +285,7 @@ def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     step = jaccum.nnx.train_step(
         fun,
         microbatch_size=3,
+        reduction="mean",
         carry_state=False,
         axis_name=replicas and "data",
         has_aux=True,
@@ -292,6 +299,7 @@ def test_uncarried_statistics_move_once_while_metrics_add_up_and_streams_differ(
     assert len(np.unique(masks, axis=0)) == 6
 
 
+@pytest.mark.grid
 @WINDOWS
 @pytest.mark.parametrize(
     "options",
@@ -313,7 +321,7 @@ def test_the_loops_options_pass_through(options, windowed):
     grads = nnx.jit(nnx.grad(lambda model: fun(model, batch).value))(model)
     expected = optax.tree.sub(weights(model), grads)
     tx = jaccum.accumulate(tx, 1) if windowed else tx
-    step = jaccum.nnx.train_step(fun, microbatch_size=1, **options)
+    step = jaccum.nnx.train_step(fun, microbatch_size=1, reduction="mean", **options)
     step(model, nnx.Optimizer(model, tx, wrt=nnx.Param), batch)
     assert_close(weights(model), expected)
     assert lengths == ({2, 4} if "trim" in options else {4})

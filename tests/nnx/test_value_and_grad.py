@@ -94,7 +94,7 @@ def test_an_unsplit_batch_is_flaxs_own_to_the_random_number(size):
 
 def test_statistics_move_once_a_microbatch_and_eager_calls_compile_once():
     traced = chex.assert_max_traces(lambda *args: loss(*args), n=1)
-    grad_fn = jaccum.nnx.value_and_grad(traced, microbatch_size=4)
+    grad_fn = jaccum.nnx.value_and_grad(traced, microbatch_size=4, reduction="mean")
     model, expected = Net(rate=0.5, norm=True), Net(rate=0.5, norm=True)
 
     for _ in range(3):
@@ -142,7 +142,12 @@ def draws(model, mask):
     return jaccum.reduce_loss(model.w * mask, mask), model()
 
 
-DRAWS = {"microbatch_size": 1, "has_aux": True, "aux_reduction": "stack"}
+DRAWS = {
+    "microbatch_size": 1,
+    "reduction": "mean",
+    "has_aux": True,
+    "aux_reduction": "stack",
+}
 
 
 @pytest.mark.parametrize(
@@ -168,6 +173,7 @@ def test_streams_differ_though_replica_0_skips_every_microbatch(layout, impl):
     assert len(np.unique(drawn[:, 2:])) == 3 * 6 * 2  # Calls, microbatches and draws.
 
 
+@pytest.mark.grid(mapping=["pmap", "checked"])
 @pytest.mark.parametrize("mapping", support.MAPS)
 def test_streams_and_state_under_the_callers_own_map(mapping):
     def fun(model, mask):
@@ -246,7 +252,11 @@ def test_each_variable_has_its_own_rule_across_replicas():
     rules = {"stats": {"total": "sum", "top": "max"}}
     with jax.set_mesh(support.make_mesh(data=2)):
         jaccum.nnx.value_and_grad(
-            fun, microbatch_size=1, axis_name="data", state_reduction=rules
+            fun,
+            microbatch_size=1,
+            reduction="mean",
+            axis_name="data",
+            state_reduction=rules,
         )(model, np.float32([1, 2, 8, 4]))
 
     found = model.stats["total"][...], model.stats["top"][...], model.last
@@ -268,6 +278,7 @@ def test_masks_and_dtypes_are_laid_out_like_the_gradient():
     _, grads = jaccum.nnx.value_and_grad(
         fun,
         microbatch_size=2,
+        reduction="mean",
         sparse=only("embedding"),
         keep_max=only("bias"),
         dtype=jnp.float32,
@@ -301,6 +312,7 @@ class Adapted(nnx.Module):
         return nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self)
 
 
+@pytest.mark.grid(skip_empty=[True])
 @pytest.mark.parametrize("skip_empty", [False, True])
 def test_a_frozen_base_is_not_summed_copied_or_communicated(skip_empty):
     def fun(model, batch):
@@ -385,6 +397,7 @@ def test_a_model_that_does_not_change_itself_does_not_warn(name):
     jax.eval_shape(grad_fn, model, BATCH["x"])  # Warnings are errors.
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("transform", [nnx.scan, nnx.vmap])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_nor_does_one_that_is_mapped_over_its_layers(transform, axis):
@@ -396,6 +409,7 @@ def test_nor_does_one_that_is_mapped_over_its_layers(transform, axis):
     jax.eval_shape(jaccum.value_and_grad(fun, microbatch_size=4), layers, BATCH["x"])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", ["none", "remat", "carry", "cond"])
 @pytest.mark.parametrize("layer", [{"rate": 0.5}, {"norm": True}], ids=str)
 def test_the_plain_function_warns_of_a_model_that_changes_itself(layer, name):
@@ -428,6 +442,7 @@ def test_a_change_to_a_differentiated_variable_warns():
         jax.eval_shape(grad_fn, Net(norm=True), BATCH)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
 def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
@@ -441,6 +456,7 @@ def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
     chex.assert_trees_all_close(grads, plain_grad(Net(), BATCH), atol=1e-5)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
 def test_the_plain_function_warns_that_such_a_variable_has_no_gradient(kind, wrap):
@@ -489,6 +505,7 @@ both_meshes = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.grid(explicit=[False])
 @both_meshes
 def test_a_sharded_decoder_is_reduced_once_after_the_loop(explicit):
     value, expected = big_batch()
@@ -519,6 +536,7 @@ def test_a_sharded_decoder_is_reduced_once_after_the_loop(explicit):
     )
 
 
+@pytest.mark.grid(explicit=[True])
 @both_meshes
 def test_a_sharded_decoder_with_dropout_and_a_scattered_gradient(explicit):
     def spec(path, _):
@@ -538,6 +556,7 @@ def test_a_sharded_decoder_with_dropout_and_a_scattered_gradient(explicit):
     assert all(x.addressable_data(0).size == x.size / 2 for x in jax.tree.leaves(grads))
 
 
+@pytest.mark.slow
 def test_a_sharded_decoder_across_two_processes():
     outputs = processes.launch("tests.nnx.two_processes", timeout=240)
     assert [out.split()[-1] for out in outputs] == ["matched"] * 2

@@ -125,6 +125,15 @@ def transformations():
 
 
 TRANSFORMATIONS = transformations()
+# One for each thing that an optimizer can ask of the step.
+KINDS = ["adamw", "polyak_sgd", "lookahead", "monitor", "MultiSteps", "sam"]
+KINDS += [
+    "inject_hyperparams",
+    "hidden_sam",
+    "masked_sam",
+    "masked_sophia",
+    "backtracking",
+]
 
 
 def whole_batch(tx, names):
@@ -147,6 +156,7 @@ def whole_batch(tx, names):
     return step
 
 
+@pytest.mark.grid(name=KINDS)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_each_is_the_whole_batchs_alone_and_in_a_window(name):
     tx, names = TRANSFORMATIONS[name](), KEYWORDS.get(name, ("value",))
@@ -221,7 +231,9 @@ def test_the_curvature_is_the_whole_batchs_however_the_loss_is_split(fun, option
         return getattr(value := fun(w, batch), "value", value)
 
     expected = jax.jit(lambda: tx.update(w, tx.init(w), w, obj_fn=obj_fn)[1])()
-    step = jaccum.train_step(fun, tx, microbatch_size=2, **options)
+    step = jaccum.train_step(
+        fun, tx, microbatch_size=2, **{"reduction": "mean"} | options
+    )
     state = step(w, step.init(w), batch)[1]
     assert_close(*(optax.tree.get(x, "nu") for x in (state, expected)), 1e-4)
 

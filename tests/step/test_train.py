@@ -42,15 +42,14 @@ def test_it_matches_big_batches(windowed):
     assert_close(params, support.train_on_big_batches(INNER, PARAMS, BIG))
 
 
+BACKTRACKING = optax.chain(
+    optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9, store_grad=True)
+)
+
+
+@pytest.mark.grid(tx=[BACKTRACKING])
 @pytest.mark.parametrize(
-    "tx",
-    [
-        optax.lbfgs(),
-        optax.chain(
-            optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9, store_grad=True)
-        ),
-    ],
-    ids=["zoom", "backtracking"],
+    "tx", [optax.lbfgs(), BACKTRACKING], ids=["zoom", "backtracking"]
 )
 def test_a_line_search_sees_the_whole_batch(tx):
     @jax.jit
@@ -102,6 +101,7 @@ def test_flush_closes_a_short_window_and_compiles_nothing():
     assert (w, state.updated, seen) == (-4, True, [])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("bad", [0.0, -1.0, np.nan])
 @pytest.mark.parametrize("size", [None, 1])
 def test_a_call_without_a_valid_weight_leaves_no_nan(bad, size):
@@ -182,6 +182,7 @@ def test_sparse_rows_match_the_dense_big_batch(max_rows):
     assert_close(train(step, table, ids)[0], table + update)
 
 
+@pytest.mark.grid(windowed=[True])
 @pytest.mark.parametrize("windowed", [False, True])
 def test_an_equinox_model_with_state_and_metrics_runs_and_lowers(windowed):
     def loss(net, rows, seen, *, power):
@@ -335,12 +336,16 @@ WINDOW = jaccum.accumulate(SGD, 2)
         (lambda: call(WINDOW, reduction="sum"), ValueError, "loss is a sum"),
         (lambda: call(optax.chain(WINDOW), reduction="sum"), ValueError, "is a sum"),
         (
-            lambda: call(jaccum.accumulate(SGD, 2, reduction="sum")),
+            lambda: call(jaccum.accumulate(SGD, 2, reduction="sum"), reduction="mean"),
             ValueError,
             "loss is a mean",
         ),
         (
-            lambda: call(WINDOW, lambda w, x: sum([jaccum.reduce_loss(w * x)] * 2)),
+            lambda: call(
+                WINDOW,
+                lambda w, x: sum([jaccum.reduce_loss(w * x)] * 2),
+                reduction="mean",
+            ),
             ValueError,
             "2 terms.*one call",
         ),
@@ -368,6 +373,7 @@ def test_a_step_passes_its_options_on(options, update, runs):
         optax.sgd(1.0),
         microbatch_size=1,
         batch_argnums=2,
+        reduction="sum",
         has_aux=True,
         aux_reduction="sum",
         **options,

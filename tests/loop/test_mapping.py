@@ -8,7 +8,7 @@ import pytest
 
 import jaccum
 from benchmarks import hlo
-from tests import support
+from tests import declared, support
 from tests.support import assert_close
 
 RNG = np.random.default_rng(0)
@@ -56,6 +56,7 @@ def test_any_loss_of_its_results_is_exact(size):
     assert_close(derivative(wrap)(W, X, 2.0), EXPECTED, 1e-4)
 
 
+@pytest.mark.grid(axis_name=["data"])
 @pytest.mark.parametrize(
     ("explicit", "axis_name"), [(False, "data"), (True, "data"), (True, None)]
 )
@@ -109,6 +110,7 @@ def test_the_derivative_beside_an_explicit_model_axis(closed_over):
     assert_close(grads, expected, 1e-4)
 
 
+@pytest.mark.grid(mapping=["checked"])
 @pytest.mark.parametrize("mapping", ["checked", "vmap"])
 def test_inside_a_map_each_replica_keeps_its_rows(mapping):
     run = jaccum.microbatch(
@@ -153,7 +155,7 @@ def test_narrow_parameters_sum_in_float32():
 
 
 def test_a_masked_nan_stays_out_of_the_gradient():
-    run = jaccum.microbatch(
+    run = declared.microbatch(
         lambda w, x: jaccum.reduce_loss(w * x, x > 0), microbatch_size=1
     )
     assert jax.grad(lambda w: run(w, jnp.array([1, np.nan, 3])).value)(1.0) == 2

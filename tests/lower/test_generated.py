@@ -2,19 +2,21 @@ import jax
 import pytest
 
 import jaccum
-from tests.auto import generated
-from tests.auto.models import assert_exact, whole
+from tests.lower import generated
+from tests.lower.models import assert_exact, whole
 from tests.support import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rows meet")
 
 
+@pytest.mark.grid(seed=range(2))
 @pytest.mark.parametrize("seed", range(24))
 def test_value_and_grad(seed):
     loss, args, size, _ = generated.draw(seed)
     assert_exact(loss, *args, size=size, tol=2e-4, has_aux=True, optimize=seed % 6 > 0)
 
 
+@pytest.mark.grid(seed=[24])
 @pytest.mark.parametrize("seed", range(24, 30))
 def test_microbatch_and_its_derivative(seed):
     loss, args, size, _ = generated.draw(seed)

@@ -5,8 +5,8 @@ import optax
 import pytest
 
 import jaccum
-from tests.auto import models
-from tests.auto.models import assert_exact, auto, make_params, shapes, whole
+from tests.lower import models
+from tests.lower.models import assert_exact, auto, make_params, shapes, whole
 from tests.support import assert_close, make_mesh
 
 P = make_params() | {"positions": jnp.sin(jnp.arange(32.0)).reshape(8, 4)}
@@ -79,6 +79,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.grid(name=[next(iter(LOSSES)), "filled with -inf"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name):
     assert_exact(LOSSES[name], P, B, size=2, trim=TRIM)
