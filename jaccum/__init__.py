@@ -14,11 +14,11 @@ from jaccum._core.accumulator import (
 )
 from jaccum._core.loss import Loss, get_loss_reduction, reduce_loss, replica_loss
 from jaccum._core.rules import ReduceOp
-from jaccum._lower.rowwise import rowwise
 from jaccum._optimizer.api import accumulate
 from jaccum._optimizer.lazy import lazy
 from jaccum._optimizer.replicas import merge_replicas, split_replicas
 from jaccum._optimizer.state import WindowState, from_multi_steps, has_updated
+from jaccum._partition.rowwise import rowwise
 from jaccum._rows.slices import IndexedSlices, densify
 from jaccum._rows.updates import apply_updates
 from jaccum._step.fit import fit_microbatch_size

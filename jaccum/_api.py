@@ -12,7 +12,8 @@ from jaccum._call.options import Arguments, with_loss, without_loss
 from jaccum._call.settings import Argument, Settings
 from jaccum._call.trim import Trim
 from jaccum._core.rules import ReduceOp
-from jaccum._lower import checking, dispatch
+from jaccum._lower import check as _check
+from jaccum._lower import lower
 
 _P = ParamSpec("_P")
 
@@ -26,7 +27,7 @@ def value_and_grad(
     batch_axes: Prefix = 0,
     key_argnums: Arguments = (),
     state_argnum: Argument | None = None,
-    reduction: ReduceOp | str | None = None,
+    reduction: ReduceOp | str | None = "auto",
     aux_reduction: Prefix = None,
     state_reduction: Prefix = None,
     skip_empty: bool = False,
@@ -38,43 +39,48 @@ def value_and_grad(
     grad_dtype: Prefix = None,
     grad_sharding: Prefix = None,
     trim: Trim | None = None,
-    carry_state: bool = True,
+    carry_state: bool | None = None,
     optimize: bool = True,
 ) -> Callable[_P, tuple[PyTree, PyTree]]:
-    """Like `jax.value_and_grad` on the whole batch, in one microbatch's memory.
+    """`jax.value_and_grad` of the whole batch, in one microbatch's memory.
 
-    It differentiates with respect to argument 0, whose leaves get `None` unless they
-    are floating-point arrays. Other arguments and keywords pass through. The result is
-    compiled: arrays are traced, and any other leaf is a constant, so a new value of one
-    compiles again.
+    What treats each row by itself runs in microbatches, and the rest once. So the
+    value, `aux`, the state, the gradient and the random numbers are the whole batch's.
+
+    It differentiates argument 0, whose leaves get `None` unless they are floating-point
+    arrays, or Python floats in dicts, lists and tuples. The result is compiled: arrays
+    are traced, and any other leaf is a constant, so a new value of one compiles again.
+
+    `transform`, `skip_empty`, `keep_max`, `carry_state=True` and `"stack"` are about
+    single microbatches. Without a `reduction` they need a loss that is one mean or one
+    sum over rows, and any other is a `ValueError`.
 
     Args:
         fun: Returns the loss, `(loss, aux)`, `(loss, state)` or `(loss, state, aux)`.
             The loss is a scalar or a `Loss`.
-        microbatch_size: The most rows that `fun` sees at once, or `None` for all. It
-            need not divide the batch. With `axis_name` it is per replica.
+        microbatch_size: The most rows that the model sees at once, or `None` for all.
+            It need not divide the batch. With `axis_name` it is per replica.
         has_aux: Whether `fun` returns `aux`.
-        batch_argnums: The arguments that are split into rows, by position or by name.
+        batch_argnums: The arguments whose largest array has the rows, by position or by
+            name. With a `reduction` it must list every argument that has rows.
         batch_axes: The axis of the rows, as in `vmap`'s `in_axes`: a prefix tree of the
             batch, or of the tuple of them if `batch_argnums` is a sequence. `None` is a
-            leaf that every microbatch gets whole.
-        key_argnums: The arguments that hold random keys. These differ per microbatch
-            and per replica.
-        state_argnum: An argument that `fun` returns anew, which is carried from one
-            microbatch to the next.
-        reduction: Whether a scalar loss is a mean or a sum over rows. A `Loss` says so
-            itself. `None` is a mean, and warns of a loss that does not look like one.
-            With `"auto"`, `fun` is any function of the batch, and the value, `aux`,
-            the state and the gradient are the whole batch's. What comes before rows
-            first meet runs in microbatches, and the rest once. See `rowwise`.
-        aux_reduction: A prefix tree of `"mean"`, `"sum"`, `"max"`, `"min"`, `"concat"`,
-            `"stack"` or `None` for `aux`. Without a rule a float scalar combines like
-            the loss, and any other array is an error. A `Loss` always combines by its
-            own weight.
-        state_reduction: A prefix tree that says how the replicas' states combine:
-            `"max"`, `"min"`, or `"sum"` to add up their changes. By default floats are
-            averaged, and the rest comes from replica 0.
-        skip_empty: Do not run a microbatch whose terms all weigh 0.
+            leaf that has none.
+        key_argnums: Arguments that hold random keys, from which each microbatch and
+            replica draws numbers of its own. They are needed with a `reduction`, and
+            for a generator that cannot be drawn in parts.
+        state_argnum: An argument that `fun` returns anew, such as batch statistics.
+        reduction: `"mean"` or `"sum"` says that `fun` may be called on each microbatch,
+            call and replica, and the results combined so, or by its `Loss`. Nothing
+            checks that. With `"auto"`, `fun` is read.
+        aux_reduction: With a `reduction`, a prefix tree of `"mean"`, `"sum"`, `"max"`,
+            `"min"`, `"concat"`, `"stack"` or `None` for `aux`. Without a rule a float
+            scalar combines like the loss, a `Loss` by its own weight, and any other
+            array is an error. With `"auto"`, only `"stack"` changes the result.
+        state_reduction: With a `reduction`, a prefix tree that says how the replicas'
+            states combine: `"max"`, `"min"`, or `"sum"` to add up their changes. By
+            default floats are averaged, and the rest comes from replica 0.
+        skip_empty: Do not run a microbatch that the loss masks out.
         transform: Applied to each microbatch's gradient before it is weighted and
             added. For a sparse leaf it sees the values, with duplicates merged.
         dtype: The sum's dtype, or a prefix tree of them. By default at least float32.
@@ -89,12 +95,11 @@ def value_and_grad(
         grad_sharding: A prefix tree of shardings or `PartitionSpec`s for the gradient.
             With `axis_name` it costs one reduce-scatter. Without, the sum is sharded.
         trim: A `Trim`, to group the rows by length and cut their padding off.
-        carry_state: With `False`, every microbatch gets the state that came in, and
-            the states that they return combine as the replicas' do, with means weighted
-            by rows. Running averages then move once a call. Keys are still carried.
-        optimize: With `False`, run the plain loop: differentiate each microbatch's own
-            loss, weigh the gradient, and add it. That holds a second gradient, and does
-            not read the traced program, so it also does not warn of what is in it.
+        carry_state: Whether each microbatch gets the state that the one before it
+            returned. By default it does only with a `reduction`. With `False` the
+            states then combine as the replicas' do, but keys are still carried.
+        optimize: With `False`, run the plain loop: make each microbatch's whole
+            gradient, and then add it. That holds a second gradient.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`. `value` has the
@@ -108,7 +113,7 @@ def value_and_grad(
         >>> print(f"{value:.1f} {grad:.1f}")
         6.0 3.0
     """
-    return _compile(dispatch.value_and_grad, with_loss(**locals()))
+    return _compile(lower.value_and_grad, with_loss(**locals()))
 
 
 def gradient_settings(fun: Fun, **options: PyTree) -> Settings:
@@ -125,7 +130,7 @@ def microbatch(
     batch_argnums: Arguments = 1,
     batch_axes: Prefix = 0,
     key_argnums: Arguments = (),
-    out_reduction: Prefix = None,
+    out_reduction: Prefix = "auto",
     axis_name: AxisName = None,
     trim: Trim | None = None,
     optimize: bool = True,
@@ -137,15 +142,14 @@ def microbatch(
     least float32. So any loss of its results is exact, even one in which rows meet.
 
     Args:
-        fun: Returns a tree of arrays and `Loss`es.
-        microbatch_size: The most rows that `fun` sees at once, or `None` for all.
+        fun: Any function of the batch.
+        microbatch_size: The most rows that the model sees at once, or `None` for all.
         batch_argnums: As in `value_and_grad`, but the batch may be argument 0.
         batch_axes: As in `value_and_grad`.
         key_argnums: As in `value_and_grad`.
-        out_reduction: A prefix tree of rules for the result, as `aux_reduction` is for
-            `aux`. Means are weighted by rows. A float scalar without a rule is a mean,
-            where `optax.microbatch` would sum it. With `"auto"` the result is the
-            whole batch's, whatever `fun` does.
+        out_reduction: With `"auto"` the result is the whole batch's. Anything else says
+            that `fun` may be called on each microbatch, and is a prefix tree of rules
+            for its result, as `aux_reduction` is for `aux`. Means are weighted by rows.
         axis_name: As in `value_and_grad`.
         trim: As in `value_and_grad`. Results have zeros where positions were cut.
         optimize: As in `value_and_grad`.
@@ -154,13 +158,11 @@ def microbatch(
         A function of `fun`'s arguments that returns the combined result.
 
     Examples:
-        >>> embed = jaccum.microbatch(
-        ...     lambda w, rows: w * rows, microbatch_size=2, out_reduction="concat"
-        ... )
+        >>> embed = jaccum.microbatch(lambda w, rows: w * rows, microbatch_size=2)
         >>> float(jax.grad(lambda w: embed(w, jnp.arange(5.0)).var())(1.0))
         4.0
     """
-    return _compile(dispatch.evaluate, without_loss(**locals()))
+    return _compile(lower.evaluate, without_loss(**locals()))
 
 
 def check(
@@ -170,10 +172,10 @@ def check(
     tolerance: float | None = None,
     **options: object,
 ) -> float:
-    """Tests whether microbatches give the whole batch's value and gradient.
+    """Tests whether microbatches give the whole batch's value, `aux`, state and gradient.
 
-    It runs `value_and_grad` and the unsplit batch, and changes nothing. Turn dropout
-    and other randomness off: microbatches draw other numbers than the whole batch.
+    It runs `value_and_grad` and the unsplit batch, and changes nothing. Use it for what
+    you promise: `trim`, `rowwise` or a `reduction`.
 
     Args:
         fun: The loss, as in `value_and_grad`.
@@ -188,21 +190,21 @@ def check(
         The norm of the gradient's error, over the norm of the gradient.
 
     Raises:
-        ValueError: If the gradient or the loss differs by more than `tolerance`. It
+        ValueError: If any of them differs by more than `tolerance`. It
             gives the error, the worst leaf, the likely cause and the remedy.
 
     Examples:
         >>> def loss(w, rows):
         ...     return jnp.sum(w * rows**2) / rows.sum()
         >>> w, rows = jnp.ones(()), jnp.array([1.0, 3.0])
-        >>> jaccum.check(loss, w, rows)  # doctest: +ELLIPSIS
+        >>> jaccum.check(loss, w, rows, reduction="mean")  # doctest: +ELLIPSIS
         Traceback (most recent call last):
         ValueError: Microbatches do not give the whole batch's result...
-        >>> jaccum.check(loss, w, rows, reduction="auto") < 1e-6
+        >>> jaccum.check(loss, w, rows) < 1e-6
         True
     """
     settings = gradient_settings(fun, microbatch_size=microbatch_size, **options)
-    return checking.compare(tolerance, settings, args, {})
+    return _check.compare(tolerance, settings, args, {})
 
 
 def _compile(run: Callable[[call.Call], object], settings: Settings) -> Fun:

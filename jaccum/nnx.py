@@ -37,15 +37,15 @@ def value_and_grad(
 
     It needs Flax, and `import jaccum.nnx`. It works inside and outside `nnx.jit`.
 
-    Variables that `fun` changes, such as batch statistics, are carried from one
-    microbatch to the next and written back. Random streams differ per microbatch,
-    replica and call. Both hold for NNX objects in other arguments too. Variables that
-    `fun` only reads, such as a frozen base model, are not copied and have no sum.
+    Variables that `fun` changes, such as batch statistics, metrics and random streams,
+    end as they would for the whole batch, in the model and in other NNX arguments.
+    Variables that it only reads, such as a frozen base model, are not copied and have
+    no sum. A parameter that a layer overwrites whatever the batch is, as
+    `nnx.WeightNorm` does, is written back once.
 
-    With `carry_state=False`, every microbatch gets the variables that came in, so
-    running averages move once for each call. Averages and accuracies from
-    `nnx.metrics` still add up, and other metrics warn. A parameter that a layer
-    overwrites whatever the batch is, as `nnx.WeightNorm` does, is written back once.
+    With a `reduction`, they are carried from one microbatch to the next, and streams
+    differ per microbatch, replica and call. With `carry_state=False` too, every
+    microbatch gets the variables that came in, so running averages move once a call.
 
     Args:
         fun: Takes the model first, and returns the loss or `(loss, aux)`. It may change
@@ -154,7 +154,7 @@ def check(
 
     Args:
         fun: The loss, as in `value_and_grad`.
-        model: Its first argument, with dropout turned off.
+        model: Its first argument.
         *args: The others, with a small batch.
         microbatch_size: As in `jaccum.check`.
         tolerance: As in `jaccum.check`.
@@ -165,7 +165,7 @@ def check(
         The gradient's relative error.
 
     Raises:
-        ValueError: If that is above `tolerance`, or the losses differ.
+        ValueError: If that is above `tolerance`, or other results differ.
 
     Examples:
         >>> from flax import nnx

@@ -13,11 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-from jaccum._base import checks, jit
+from jaccum._base import checks, jit, keys
 from jaccum._base.types import Path, PyTree, Tree
-from jaccum._call.settings import Argument, Settings
-from jaccum._base import keys
 from jaccum._call import replicas
+from jaccum._call.settings import Argument, Settings
 from jaccum._jaxpr import jaxprs
 from jaccum._rows.slices import is_sparse
 
@@ -285,7 +284,9 @@ class Call:
             if not jit.is_data(x):
                 continue
             is_ordered = jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
-            if rule not in (None, "mean") and not (is_ordered and (rule, x.dtype) != ("sum", bool)):
+            if rule not in (None, "mean") and not (
+                is_ordered and (rule, x.dtype) != ("sum", bool)
+            ):
                 raise TypeError(
                     f"{name} is an array of dtype {x.dtype}, which has no {rule!r}. "
                     "Give it None in `state_reduction`."
@@ -351,13 +352,24 @@ def _of_largest(
 
     def rows(x: object, axis: int | None) -> int | None:
         is_array = checks.is_array(x) and jit.is_data(x)
-        return x.shape[axis] if is_array and axis is not None and -x.ndim <= axis < x.ndim else None
+        return (
+            x.shape[axis]
+            if is_array and axis is not None and -x.ndim <= axis < x.ndim
+            else None
+        )
 
-    leaves = {k: list(zip(jax.tree.leaves(x), axes[k], strict=True)) for k, x in batch.items()}
+    leaves = {
+        k: list(zip(jax.tree.leaves(x), axes[k], strict=True)) for k, x in batch.items()
+    }
     found = [pair for own in leaves.values() for pair in own if rows(*pair) is not None]
     if not found:
         return axes
-    total = rows(*max(found, key=lambda pair: (rows(*pair) == 0 and pair[0].ndim > 1, pair[0].size)))
+    total = rows(
+        *max(
+            found,
+            key=lambda pair: (rows(*pair) == 0 and pair[0].ndim > 1, pair[0].size),
+        )
+    )
     return {
         k: [axis if rows(x, axis) == total else None for x, axis in own]
         for k, own in leaves.items()

@@ -9,10 +9,10 @@ import jax
 
 from jaccum._base import checks, mapped
 from jaccum._base.types import AxisName, Fun, Leaf, Prefix, PyTree
+from jaccum._call import results
 from jaccum._call.settings import Argument, Settings
 from jaccum._call.trim import Trim
 from jaccum._core.rules import ReduceOp
-from jaccum._call import results
 
 Arguments = Argument | Sequence[Argument]
 

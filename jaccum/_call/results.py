@@ -42,7 +42,11 @@ def unpack(settings: Settings, returned: object) -> tuple[PyTree, PyTree, PyTree
 
 def pack(settings: Settings, loss: PyTree, state: PyTree, aux: PyTree) -> PyTree:
     """Undoes `unpack`."""
-    value = [loss, *[state] * (settings.state_argnum is not None), *[aux] * settings.has_aux]
+    value = [
+        loss,
+        *[state] * (settings.state_argnum is not None),
+        *[aux] * settings.has_aux,
+    ]
     return tuple(value) if len(value) > 1 else loss
 
 
@@ -72,5 +76,3 @@ def state_arrays(old: object, new: object) -> list[Array]:
         )
     pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     return [jnp.asarray(x) for was, x in pairs if jit.is_data(was)]
-
-

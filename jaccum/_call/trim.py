@@ -38,14 +38,11 @@ class Trim:
 
     Examples:
         >>> def loss(w, x):
-        ...     print(x.shape)
-        ...     return jaccum.reduce_loss(w * x, x > 0)
+        ...     return jnp.mean(w * x, where=x > 0)
         >>> x = jnp.array([[1.0, 0, 0, 0], [2, 3, 4, 5], [6, 7, 0, 0]])
         >>> trim = jaccum.Trim(lambda x: x > 0)
         >>> grad_fn = jaccum.value_and_grad(loss, microbatch_size=1, trim=trim)
         >>> print(f"{grad_fn(jnp.ones(()), x)[1]:.1f}")
-        (1, 4)
-        (2, 2)
         4.0
     """
 

@@ -195,12 +195,17 @@ def has_buffers(state: AccumulatorState) -> bool:
 
 
 class Offer(NamedTuple):
-    """The checked arguments of one `apply`."""
+    """The checked arguments of one `apply`.
+
+    Attributes:
+        factor: What `grads` is multiplied by, if that is not `weight`.
+    """
 
     grads: PyTree
     local_step: ArrayLike | None = None
     weight: ArrayLike | None = None
     where: ArrayLike | None = None
+    factor: ArrayLike | None = None
 
 
 def offer(
@@ -246,23 +251,26 @@ def accepts(
     return valid if local_step is None else valid & (local_step >= step)  # pyright: ignore[reportOperatorIssue] - never complex
 
 
-def admit(state: AccumulatorState, offered: Offer) -> tuple[Array, Array]:
-    """Whether a gradient is accepted, and the weight to add it with: 0 if it is not."""
-    _, local_step, weight, where = offered
+def admit(state: AccumulatorState, offered: Offer) -> tuple[Array, Array, Array]:
+    """Whether a gradient is accepted; its weight and its factor, which are 0 if not."""
+    _, local_step, weight, where, factor = offered
     weight = jnp.astype(1 if weight is None else weight, state.weight.dtype)
     local_step = None if local_step is None else jnp.astype(local_step, jnp.int32)
     accepted = jnp.logical_and(
         accepts(state.step, local_step, weight), where is None or where
     )
-    return accepted, jnp.where(accepted, weight, 0)
+    weight = jnp.where(accepted, weight, 0)
+    if factor is None:
+        return accepted, weight, weight
+    return accepted, weight, jnp.where(accepted, jnp.astype(factor, weight.dtype), 0)
 
 
 @jax.named_call
 def add(state: AccumulatorState, offered: Offer) -> AccumulatorState:
     old, offered = on_device((state, offered))
-    accepted, weight = admit(old, offered)
+    accepted, weight, factor = admit(old, offered)
     new = AccumulatorState(
-        _sums.add(old.sum, offered.grads, weight),
+        _sums.add(old.sum, offered.grads, factor),
         old.count + accepted.astype(jnp.int32),
         old.step,
         old.weight + weight,

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
-from jax.core import Tracer
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 

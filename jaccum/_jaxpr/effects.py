@@ -37,7 +37,9 @@ def names_axes(program: Program, axes: Axes) -> bool:
     """Whether it has a collective over one of `axes`, or asks for its index there."""
     indices = (x for x in jaxprs.walk(program) if jaxprs.name(x) == "axis_index")
     named = (mapped.as_axes(x.params["axis_name"]) for x in indices)
-    return bool(axes) and (uses_axes(program, axes) or any({*x} & {*axes} for x in named))
+    return bool(axes) and (
+        uses_axes(program, axes) or any({*x} & {*axes} for x in named)
+    )
 
 
 def calls_back(program: Program) -> bool:

@@ -10,9 +10,9 @@ from jaccum._base.types import Total
 from jaccum._core import row_rules, rules
 from jaccum._jaxpr import in_place
 from jaccum._loop.backward import Backward
-from jaccum._rows.slices import Gradient
 from jaccum._loop.model import Model
 from jaccum._loop.seeds import Seeds
+from jaccum._rows.slices import Gradient
 
 
 class Adder(Protocol):

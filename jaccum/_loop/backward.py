@@ -12,8 +12,8 @@ from jaccum._base.types import Shaped
 from jaccum._call.call import Inputs
 from jaccum._jaxpr import flow, jaxprs, linearity, lookups
 from jaccum._loop.model import Apply, Model
-from jaccum._loop.results import Result
 from jaccum._loop.plan import Shape
+from jaccum._loop.results import Result
 from jaccum._rows.slices import Gradient
 
 Cotangents = list[tuple[Array, ...]]

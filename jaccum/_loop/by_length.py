@@ -6,7 +6,7 @@ the segments' numbers of microbatches depend on the data.
 """
 
 import dataclasses
-from collections.abc import Inputsable
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax
@@ -147,7 +147,12 @@ _DISTINCT = {"mode": "promise_in_bounds", "unique_indices": True}
 
 
 def trimmed(
-    plan: Plan, trim: Trim, lengths: Array, full: int, cuts: tuple[Cut, ...], inputs: Inputs
+    plan: Plan,
+    trim: Trim,
+    lengths: Array,
+    full: int,
+    cuts: tuple[Cut, ...],
+    inputs: Inputs,
 ) -> Plan:
     """Adds the segments of shorter rows to a plan, for rows of these `lengths`."""
     shortest = min(

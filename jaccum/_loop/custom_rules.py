@@ -11,8 +11,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from jaccum._base import warn
-from jaccum._jaxpr import custom, flow, jaxprs, linearity
+from jaccum._jaxpr import custom, jaxprs, linearity
 from jaccum._jaxpr.flow import Labels
 from jaccum._loop.backward import Backward
 from jaccum._loop.model import Model, Variant

@@ -12,8 +12,8 @@ from jaccum._base.types import Axes, Total
 from jaccum._core import row_rules, rules
 from jaccum._loop import weights
 from jaccum._loop.fold import Step
-from jaccum._loop.results import Output
 from jaccum._loop.plan import Shape
+from jaccum._loop.results import Output
 from jaccum._loop.tallies import Running
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._call.call import Inputs
 from jaccum._base import keys
+from jaccum._call.call import Inputs
 from jaccum._loop.plan import Plan, Shape
 
 _T = TypeVar("_T")

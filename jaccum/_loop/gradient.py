@@ -9,7 +9,7 @@ from jax import Array
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes, PyTree, Total
-from jaccum._core import row_rules, rules
+from jaccum._core import row_rules
 from jaccum._core.loss import Loss, refuse_terms
 from jaccum._loop import mesh, method, parameters, placement, state, summing
 from jaccum._loop import tallies as _tallies
@@ -67,14 +67,20 @@ def _sum(
     positions = [x.position for x in params]
     tables = {x.position: x.name for x in params if x.sparse}
     maxima = {x.position for x in params if x.keep_max}
-    prepared = prepare(loop, Targets(positions, tables, maxima, others.rows), {*positions})
+    prepared = prepare(
+        loop, Targets(positions, tables, maxima, others.rows), {*positions}
+    )
     if prepared.penalties:
         params.append(parameters.extra(len(prepared.inputs.shared) - 1, jnp.float32))
     keeper, types = state.keeper(loop, prepared.model), prepared.full.result
 
     def on_replica(
         replica: Replica, given: Mapping[int, Array]
-    ) -> tuple[tuple[Values, list[Array], list[Array], _Common], tuple[Values, list[Array]], _Own]:
+    ) -> tuple[
+        tuple[Values, list[Array], list[Array], _Common],
+        tuple[Values, list[Array]],
+        _Own,
+    ]:
         replica = replica._replace(inputs=replica.model.with_casts(replica.inputs))
         plan, axes = replica.plan, loop.joined_axes
         tallies = [Tally.of(x, plan) for x in types.outputs]
@@ -120,7 +126,9 @@ def _with_penalties(penalties: Penalties, problem: Problem, totals: Totals) -> T
 
 
 def sums_of(
-    loop: Loop, params: Sequence[Parameter], others: Others = Others()  # noqa: B008 - immutable.
+    loop: Loop,
+    params: Sequence[Parameter],
+    others: Others = Others(),  # noqa: B008 - immutable.
 ) -> tuple[Combined, list[Gradient]]:
     """The results, and the gradients for `finish`.
 

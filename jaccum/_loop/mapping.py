@@ -16,7 +16,6 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Axes, PyTree
 from jaccum._call.call import Inputs
-from jaccum._loop.loop import Loop
 from jaccum._core import rules
 from jaccum._loop import (
     adders,
@@ -32,10 +31,11 @@ from jaccum._loop import (
 from jaccum._loop import tallies as _tallies
 from jaccum._loop.backward import Backward, Targets
 from jaccum._loop.custom_rules import Rule
+from jaccum._loop.loop import Loop
 from jaccum._loop.model import Model, Replica
-from jaccum._loop.results import Output
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.prepare import prepare
+from jaccum._loop.results import Output
 from jaccum._loop.summing import product
 from jaccum._loop.tallies import Running, Tally, Values
 from jaccum._rows import slices
@@ -55,10 +55,15 @@ def evaluate(loop: Loop, own_backward: bool = True) -> PyTree:
     twins = {
         i: x.astype(jnp.float32)
         for i, x in enumerate(shared)
-        if own_backward and replicas.axes and checks.is_inexact_array(x) and x.dtype.itemsize < 4
+        if own_backward
+        and replicas.axes
+        and checks.is_inexact_array(x)
+        and x.dtype.itemsize < 4
     }
     twins = mapped.vary(twins, mapped.checked(replicas.bound))
-    own = _Differentiable(prepared.model, replicas.axes, prepared.rules, loop.optimize, [*twins])
+    own = _Differentiable(
+        prepared.model, replicas.axes, prepared.rules, loop.optimize, [*twins]
+    )
     inputs = prepared.inputs._replace(shared=[*prepared.inputs.shared, *twins.values()])
 
     def on_replica(replica: Replica, _: None) -> tuple[Values, Values, None]:
@@ -66,7 +71,9 @@ def evaluate(loop: Loop, own_backward: bool = True) -> PyTree:
         differentiable.defvjp(own.forward, own.backward, symbolic_zeros=True)
         run = differentiable if own_backward else own.run
         totals = run(replica.plan, replica.inputs)
-        return *_tallies.finish(own.tallies(replica.plan), totals, loop.joined_axes), None
+        return *_tallies.finish(
+            own.tallies(replica.plan), totals, loop.joined_axes
+        ), None
 
     prepared = prepared._replace(inputs=inputs)
     common, rows, _ = mesh.run(replicas, prepared, on_replica, None)
@@ -106,10 +113,14 @@ class _Differentiable:
         return self.model.with_casts(inputs._replace(shared=own))
 
     def run(self, plan: Plan, inputs: Inputs) -> list[Running]:
-        def run(inputs: Inputs, shape: Shape, _: object) -> tuple[list[Output], list[Array]]:
+        def run(
+            inputs: Inputs, shape: Shape, _: object
+        ) -> tuple[list[Output], list[Array]]:
             return self.model.forward[shape](inputs).outputs, []
 
-        return forward.totals(plan, self._for_model(inputs), run, self.tallies(plan), [])
+        return forward.totals(
+            plan, self._for_model(inputs), run, self.tallies(plan), []
+        )
 
     def forward(self, plan: Plan, given: PyTree) -> tuple[list[Running], _Saved]:
         shared, rows = (

@@ -17,12 +17,12 @@ from jax.sharding import PartitionSpec
 from jaccum._base import arrays, keys, mapped, versions
 from jaccum._base.types import Axes, Shaped
 from jaccum._call.call import Inputs
+from jaccum._call.replicas import Replicas
 from jaccum._core import rules
 from jaccum._jaxpr import localize
 from jaccum._loop.model import Replica
 from jaccum._loop.plan import Plan
 from jaccum._loop.prepare import Prepared
-from jaccum._call.replicas import Replicas
 
 _T = TypeVar("_T")
 _Given = TypeVar("_Given")

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._base import mapped, warn
+from jaccum._base import mapped
 from jaccum._base.types import Total
-from jaccum._loop.loop import Loop
 from jaccum._core import align, row_rules, rules
 from jaccum._jaxpr import effects
 from jaccum._loop import adders, custom_rules, empties, parameters, seeds, weights
 from jaccum._loop.custom_rules import Needs
 from jaccum._loop.empties import Totals
+from jaccum._loop.loop import Loop
 from jaccum._loop.model import Replica
-from jaccum._loop.results import Output
 from jaccum._loop.parameters import Parameter
 from jaccum._loop.prepare import Prepared
+from jaccum._loop.results import Output
 from jaccum._loop.state import Keeper
 from jaccum._loop.summing import Method
 from jaccum._loop.tallies import Running, Tally
@@ -73,7 +73,11 @@ def choose(problem: Problem) -> Method:
 
     def whole_of(running: Running, term: Output) -> Whole:
         if term.total is None:
-            return weights.over_batch(running, replica.axes) if term.rule == "mean" else Whole(zero, zero)
+            return (
+                weights.over_batch(running, replica.axes)
+                if term.rule == "mean"
+                else Whole(zero, zero)
+            )
         return Whole(term.total, zero)
 
     return Method(

@@ -16,8 +16,8 @@ from jaccum._base.types import Axes
 from jaccum._call.call import Inputs
 from jaccum._jaxpr import casts, effects, jaxprs
 from jaccum._jaxpr.jaxprs import Program
-from jaccum._loop.results import Result
 from jaccum._loop.plan import Plan, Shape
+from jaccum._loop.results import Result
 from jaccum._loop.views import View
 
 _T = TypeVar("_T")

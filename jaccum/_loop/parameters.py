@@ -5,21 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
+from jax.typing import DTypeLike
 
-from jaccum._base import arrays, checks, warn
-from jaccum._base.types import Axes, PyTree, Total
-from jaccum._call.call import Call
-from jaccum._core import align, row_rules, rules
+from jaccum._base import arrays
+from jaccum._base.types import Axes, Total
+from jaccum._core import row_rules, rules
 from jaccum._loop import placement
 from jaccum._loop.backward import Backward
-from jaccum._rows.slices import Gradient
-from jax.typing import DTypeLike
 from jaccum._loop.plan import Plan, Shape
-from jaccum._rows import merging, slices
+from jaccum._rows import slices
+from jaccum._rows.slices import Gradient
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +68,10 @@ class Parameter:
 
 def extra(position: int, dtype: DTypeLike) -> Parameter:
     """A shared input that gets a gradient, though it is no leaf of argument 0."""
-    place, wide = placement.Place(None, jax.memory.Space.Device), arrays.at_least_float32(dtype)
+    place, wide = (
+        placement.Place(None, jax.memory.Space.Device),
+        arrays.at_least_float32(dtype),
+    )
     return Parameter("", -1, position, False, False, wide, wide, place)
 
 

@@ -128,7 +128,10 @@ class Rows(rules.Rule):
 
 
 def consecutive(
-    given: Sequence[Array], row_axes: Sequence[int], size: int | None, replicas: Replicas
+    given: Sequence[Array],
+    row_axes: Sequence[int],
+    size: int | None,
+    replicas: Replicas,
 ) -> Plan:
     """Splits one replica's rows of some arrays into microbatches of at most `size`."""
     rows = given[0].shape[row_axes[0]] // replicas.count(replicas.mapped)

@@ -10,11 +10,11 @@ from jax import lax
 from jaccum._base import mapped
 from jaccum._base.types import Axes
 from jaccum._call.call import Inputs
-from jaccum._loop.loop import Loop
 from jaccum._loop import custom_rules, penalties, views
 from jaccum._loop import plan as _plan
 from jaccum._loop.backward import Backward, Targets
 from jaccum._loop.custom_rules import Rule
+from jaccum._loop.loop import Loop
 from jaccum._loop.model import Model
 from jaccum._loop.penalties import Penalties
 from jaccum._loop.plan import Plan, Shape

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaccum._base import arrays, checks, jit, mapped
-from jaccum._base.types import Axes, Shaped, Total
-from jaccum._loop.loop import Loop
+from jaccum._base import arrays, mapped
+from jaccum._base.types import Axes, Total
 from jaccum._core import rules
 from jaccum._jaxpr import flow, jaxprs
 from jaccum._jaxpr.flow import Labels
 from jaccum._jaxpr.jaxprs import Equation
+from jaccum._loop.loop import Loop
 from jaccum._loop.model import Model
 
 

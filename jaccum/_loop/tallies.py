@@ -9,8 +9,8 @@ from jax import Array
 from jaccum._base.types import Axes, Total
 from jaccum._core import rules
 from jaccum._core.loss import Loss
-from jaccum._loop.results import Output
 from jaccum._loop.plan import Plan
+from jaccum._loop.results import Output
 
 Values = dict[int, Array | Loss]
 """Some of the combined outputs, by position."""
@@ -51,7 +51,9 @@ class Tally:
         weight = x.weight if x.rule == "mean" else None
         return Running(
             self.rule.add(running.total, x.value, weight, number),
-            _WEIGHTS.add(running.weight, x.weight if x.count is None else x.count, None),
+            _WEIGHTS.add(
+                running.weight, x.weight if x.count is None else x.count, None
+            ),
         )
 
     def finish(self, running: Running, axes: Axes) -> Array | Loss:

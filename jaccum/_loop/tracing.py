@@ -5,7 +5,7 @@ the one trace, so Python sees no more calls than there are shapes.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import cast
 
 import jax
@@ -13,14 +13,14 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaccum._base import arrays
-from jaccum._call.call import Call, Change, Inputs
-from jaccum._jaxpr import casts, jaxprs
-from jaccum._jaxpr.jaxprs import Program, Structure
+from jaccum._call.call import Inputs
+from jaccum._jaxpr import casts
+from jaccum._jaxpr.jaxprs import Program
 from jaccum._loop import results
 from jaccum._loop.loop import Loop
 from jaccum._loop.model import Model, Traced, Variant
-from jaccum._loop.results import Result
 from jaccum._loop.plan import Plan, Shape
+from jaccum._loop.results import Result
 from jaccum._loop.views import View
 
 
@@ -71,7 +71,9 @@ class Tracing:
 
     def variant(self, shape: Shape) -> Variant:
         types = self._types(shape)
-        program, structure = self._view.trace(functools.partial(self._body, shape), types)
+        program, structure = self._view.trace(
+            functools.partial(self._body, shape), types
+        )
         closed = {k: x for k, x in program.constants.items() if isinstance(x, Array)}
         program = Program(
             [*closed, *program.inputs],

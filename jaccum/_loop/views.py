@@ -13,9 +13,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes, Shaped
+from jaccum._call.replicas import Replicas
 from jaccum._jaxpr import jaxprs, localize
 from jaccum._jaxpr.jaxprs import Jaxpr, Program
-from jaccum._call.replicas import Replicas
 
 
 class MapsAxis(ValueError):

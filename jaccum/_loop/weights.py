@@ -16,14 +16,14 @@ from jax import Array
 
 from jaccum._base import mapped
 from jaccum._base.types import Axes, Total
+from jaccum._call.call import Inputs
 from jaccum._core import rules
 from jaccum._core.loss import is_weightless
 from jaccum._jaxpr import effects
-from jaccum._call.call import Inputs
 from jaccum._loop import forward, results
 from jaccum._loop.model import Model, Replica, Traced
-from jaccum._loop.results import Output, Result
 from jaccum._loop.plan import Shape
+from jaccum._loop.results import Output, Result
 from jaccum._loop.state import Keeper
 from jaccum._loop.tallies import Running, Tally
 
@@ -99,12 +99,16 @@ def total_weights(
         result = quiet(inputs._replace(state=keeper.read(old)))
         new = keeper.write(old, result.state, shape.rows)
         if skips:
-            new = jax.tree.map(functools.partial(jnp.where, is_empty(result.terms)), old, new)
+            new = jax.tree.map(
+                functools.partial(jnp.where, is_empty(result.terms)), old, new
+            )
         return [*result.terms, empty_rows(result.terms, shape.rows)], new
 
     zeros = [dataclasses.replace(x.like, weight=x.start().weight) for x in tallies]
     tallies = [*tallies, Tally.of(empty_rows(zeros, 0), replica.plan)]
     with jax.named_scope("jaccum.weights"):
         state = keeper.start(replica.inputs.state)
-        *terms, empty = forward.totals(replica.plan, replica.inputs, run, tallies, state)
+        *terms, empty = forward.totals(
+            replica.plan, replica.inputs, run, tallies, state
+        )
     return [over_batch(x, replica.axes) for x in terms], empty.total

@@ -56,9 +56,13 @@ def pull_back(
         by_name = {name: known[x] for name, x in looked_up.items()}
         back, found = lookups.vjp(run, by_name, [known[x] for x in varied])
         types = [jax.typeof(x).to_ct_aval() for x in found]
-        return back(arrays.cast_like(given, types) if given else [arrays.full_like(types[0], 1)])
+        return back(
+            arrays.cast_like(given, types) if given else [arrays.full_like(types[0], 1)]
+        )
 
-    program, structure = jaxprs.trace(derivative, [_type(passes, x, checked) for x in reads], given)
+    program, structure = jaxprs.trace(
+        derivative, [_type(passes, x, checked) for x in reads], given
+    )
     whole = graph.build(effects.silence(program), regions=False)
     steps, needs = graph.needed(whole.nodes, whole.outputs)
     names = dict(zip(whole.inputs, reads, strict=False))
@@ -67,9 +71,13 @@ def pull_back(
     for x in filter(names.__contains__, needs):
         env[x] = mapped.vary(passes.env[names[x]], mapped.varying(x.aval))
     jaxprs.evaluate(steps, env, replay.as_traced)
-    by_name, dense = structure.unflatten(jnp.asarray(jaxprs.read(env, x)) for x in whole.outputs)
+    by_name, dense = structure.unflatten(
+        jnp.asarray(jaxprs.read(env, x)) for x in whole.outputs
+    )
     makers = {x: node for node in steps for x in node.outputs}
-    found = zip(varied, dense, whole.outputs[len(whole.outputs) - len(dense) :], strict=True)
+    found = zip(
+        varied, dense, whole.outputs[len(whole.outputs) - len(dense) :], strict=True
+    )
     return {
         **{looked_up[name]: x for name, x in by_name.items() if x.indices.size},
         **{x: grad for x, grad, own in found if not _is_zero(own, makers)},
@@ -98,7 +106,9 @@ def _type(passes: Passes, x: Value, checked: frozenset[object]) -> ShapedArray:
     if rows:
         shape[rows.axis] = shape[rows.axis] // rows.total * passes.reading.call.num_rows
     kind = x.aval.manual_axis_type
-    return x.aval.update(shape=tuple(shape), manual_axis_type=kind.update(varying=kind.varying | checked))
+    return x.aval.update(
+        shape=tuple(shape), manual_axis_type=kind.update(varying=kind.varying | checked)
+    )
 
 
 def _is_zero(x: Value, makers: Mapping[Value, Node]) -> bool:

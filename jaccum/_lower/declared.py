@@ -38,7 +38,8 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
         # A new call would hide what `microbatch` differentiates in `fun`'s closure.
         can_retrace=settings.has_loss,
         skip_empty=settings.skip_empty,
-        transform=settings.transform and functools.partial(parameters.transform, call, params),
+        transform=settings.transform
+        and functools.partial(parameters.transform, call, params),
         state_rules=call.state_rules(),
         carry_state=settings.carry_state,
     )
@@ -124,5 +125,3 @@ def of_aux(
     names = checks.leaf_names(root, aux, is_loss)
     chosen = checks.broadcast_prefix(option, given, root, aux, is_loss)
     return structure.unflatten(map(classify, names, leaves, chosen))
-
-

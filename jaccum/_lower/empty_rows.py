@@ -41,18 +41,28 @@ class Masked(NamedTuple):
         return functools.reduce(operator.or_, map(counts, self.masks))
 
 
-def find(passes: Passes, counts: Sequence[Count], sums: Sequence[Value]) -> Masked | None:
+def find(
+    passes: Passes, counts: Sequence[Count], sums: Sequence[Value]
+) -> Masked | None:
     """The masks of `counts` and of a `Loss`, if they are proved to hide all of `sums`."""
     partition, loss = passes.reading.partition, passes.reading.values.loss
     reader = Counts(partition.makers)
 
     def of_weight(x: Value) -> Count | None:
         node = partition.makers.get(x)  # A sum's weight is selected from its count.
-        return next(filter(None, map(reader.read, [x, *(node.inputs if node else ())])), None)
+        return next(
+            filter(None, map(reader.read, [x, *(node.inputs if node else ())])), None
+        )
 
     weights = [of_weight(x.weight) for x in loss.terms] if is_loss(loss) else []
     found = dict.fromkeys(x.mask for x in (*counts, *weights) if x)
-    masks = [x for x in found if x.fact.rows and x.fact.rows.total == partition.total and not passes.stages.of(x)]
+    masks = [
+        x
+        for x in found
+        if x.fact.rows
+        and x.fact.rows.total == partition.total
+        and not passes.stages.of(x)
+    ]
     if not (masks and sums):
         return None
     zero = zeros.find(list(partition.kinds), masks, reader)
@@ -61,7 +71,11 @@ def find(passes: Passes, counts: Sequence[Count], sums: Sequence[Value]) -> Mask
 
 def marker(counted: Array | None) -> Output:
     """Stands for the loss of a loop that is given its cotangents, and weighs 0 if empty."""
-    weight = jnp.ones((), jnp.float32) if counted is None else counted.astype(jnp.float32)
+    weight = (
+        jnp.ones((), jnp.float32) if counted is None else counted.astype(jnp.float32)
+    )
     is_masked = counted is not None
     found = output("", jnp.zeros((), jnp.float32), weight, "sum")
-    return dataclasses.replace(found, is_loss=is_masked, may_be_empty=is_masked, vanishes=True)
+    return dataclasses.replace(
+        found, is_loss=is_masked, may_be_empty=is_masked, vanishes=True
+    )

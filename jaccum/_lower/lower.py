@@ -1,13 +1,13 @@
 """The one place that chooses how a call runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaccum._base import arrays, mapped, warn
+from jaccum._base import mapped, warn
 from jaccum._base.types import PyTree
 from jaccum._call import results
 from jaccum._call.call import Call
@@ -57,7 +57,7 @@ class Weighing(NamedTuple):
 
     Attributes:
         reduction: The loss's.
-        weight: Its weight on all replicas together, or with `is_own` on this one.
+        weight: Its weight, on all replicas together.
         is_mean: Whether the gradient is to be multiplied by that weight, or 1 for 0.
             Otherwise it is added as it is.
         divisor: From the window's total weight, what its sum is divided by.
@@ -77,13 +77,17 @@ def value_and_grad(call: Call) -> tuple[PyTree, PyTree]:
     return weighed_value_and_grad(call, None)[:2]
 
 
-def weighed_value_and_grad(call: Call, window: Window | None) -> tuple[PyTree, PyTree, Weighing | None]:
+def weighed_value_and_grad(
+    call: Call, window: Window | None
+) -> tuple[PyTree, PyTree, Weighing | None]:
     result = sums.Result(parameters.find(call), call.replicas)
     value, weighing = add(call, result, window)
     return value, parameters.tree(call, result.params, result.finish()), weighing
 
 
-def add(call: Call, total: Sums, window: Window | None) -> tuple[PyTree, Weighing | None]:
+def add(
+    call: Call, total: Sums, window: Window | None
+) -> tuple[PyTree, Weighing | None]:
     """Adds a call's gradient to `total`. Returns what `fun` does for the whole batch.
 
     There is no `Weighing` for a declared reduction, whose `Loss` or rows say it all.
@@ -93,10 +97,12 @@ def add(call: Call, total: Sums, window: Window | None) -> tuple[PyTree, Weighin
         loss, aux, state, _ = total.run(declared.loop(call, total.params), Others())
         return results.pack(settings, loss, call.state_tree(state), aux), None
     needs_mean = window is not None and not window.is_single
-    if not (_is_split(call) or call.replicas.bound or needs_mean):
+    if not (is_split(call) or call.replicas.bound or needs_mean):
         return _unsplit(call, total, window)
     option = own_results.needs_parts(call)
-    found = _read(call, {x.position for x in total.params}, needs_mean, bool(needs_mean or option))
+    found = _read(
+        call, {x.position for x in total.params}, needs_mean, bool(needs_mean or option)
+    )
     if found is None:
         return _unsplit(call, total, window)
     terms, obstacle = _means(found, window, option)
@@ -105,15 +111,33 @@ def add(call: Call, total: Sums, window: Window | None) -> tuple[PyTree, Weighin
     passes, carries = Passes(found), own_results.carries(call)
     if terms and (window or carries or settings.transform is not None):
         added = parts.add(passes, total, terms, window and window.weight)
-        asked, state, (first, *_) = added.asked, call.state_tree(added.combined.state) if carries else None, terms
+        asked, state, (first, *_) = (
+            added.asked,
+            call.state_tree(added.combined.state) if carries else None,
+            terms,
+        )
         if carries:  # Each microbatch's loss is that for the state which it was given.
             for mean, x in zip(terms, added.combined.loss, strict=True):
-                passes.env[mean.value] = jnp.astype(x.value if is_loss(x) else x, mean.value.aval.dtype)
-        divisor = (lambda total: parts.divisor(first, total)) if first.guard and window and window.weight else None
-        weighing = Weighing(first.reduction, added.counts[0], True, divisor, added.vanishes)
+                passes.env[mean.value] = jnp.astype(
+                    x.value if is_loss(x) else x, mean.value.aval.dtype
+                )
+        divisor = (
+            (lambda total: parts.divisor(first, total))
+            if first.guard and window and window.weight
+            else None
+        )
+        weighing = Weighing(
+            first.reduction, added.counts[0], True, divisor, added.vanishes
+        )
     else:
-        sweep = Sweep(passes, total, [x for mean in terms for x in mean.counts] if settings.skip_empty else [])
-        weighing = _sweep(sweep, passes, window, isinstance(total, sums.Window))._replace(obstacle=obstacle)
+        sweep = Sweep(
+            passes,
+            total,
+            [x for mean in terms for x in mean.counts] if settings.skip_empty else [],
+        )
+        weighing = _sweep(
+            sweep, passes, window, isinstance(total, sums.Window)
+        )._replace(obstacle=obstacle)
         asked, state = sweep.asked, None
         if settings.skip_empty and any(x.counts for x in terms) and not sweep.is_masked:
             warn.warn(
@@ -121,25 +145,31 @@ def add(call: Call, total: Sums, window: Window | None) -> tuple[PyTree, Weighin
                 "leaves out. Multiply the losses by the very mask whose sum they are "
                 "divided by."
             )
-    returned = replicas.join(passes, passes.finish())
+    returned = replicas.join(
+        passes,
+        passes.finish(),
+        is_sum=weighing.reduction is ReduceOp.SUM and found.names_axis,
+    )
     aux = own_results.fill(returned.aux, asked)
-    return results.pack(settings, returned.loss, state if carries else returned.state, aux), weighing
+    return results.pack(
+        settings, returned.loss, state if carries else returned.state, aux
+    ), weighing
 
 
 def evaluate(call: Call) -> PyTree:
     """What `fun` returns for the whole batch. JAX differentiates its loops in turn."""
     if call.settings.is_declared:
         return mapping.evaluate(declared.loop(call))
-    is_whole = not (_is_split(call) or call.replicas.bound)
+    is_whole = not (is_split(call) or call.replicas.bound)
     if is_whole or (found := _read(call, None, False, False)) is None:
         return reading.run_whole(call, call.inputs)
     replicas.refuse_meetings(found)
     savings.warn_of_losses(found)
     passes = Passes(found)
-    return replicas.join(passes, passes.finish()).aux
+    return replicas.join(passes, passes.finish(), is_sum=False).aux
 
 
-def _is_split(call: Call) -> bool:
+def is_split(call: Call) -> bool:
     size = call.settings.microbatch_size or call.num_rows
     return size < call.num_rows or call.replicas.count(call.replicas.mapped) > 1
 
@@ -154,11 +184,17 @@ def _as_one_call(window: Window | None, loss: object) -> Weighing:
     """The only call of a window weighs 1, or 0 if its `Loss` does."""
     reduction, weight = window and window.reduction or ReduceOp.MEAN, jnp.ones(())
     if is_loss(loss) and reduction is ReduceOp.MEAN:
-        weight = jnp.stack([jnp.asarray(x.weight) != 0 for x in loss.terms]).any().astype(jnp.float32)
+        weight = (
+            jnp.stack([jnp.asarray(x.weight) != 0 for x in loss.terms])
+            .any()
+            .astype(jnp.float32)
+        )
     return Weighing(reduction, weight, is_mean=False, vanishes=not is_loss(loss))
 
 
-def _read(call: Call, trained: set[int] | None, in_window: bool, must: bool) -> Reading | None:
+def _read(
+    call: Call, trained: set[int] | None, in_window: bool, must: bool
+) -> Reading | None:
     """`None` if the whole batch has to run at once. If it `must` not, that is refused."""
     try:
         found = reading.read(call, trained, in_window)
@@ -171,7 +207,9 @@ def _read(call: Call, trained: set[int] | None, in_window: bool, must: bool) -> 
     else:
         if trained is None or (node := _effect_with_gradient(found)) is None:
             return found
-        problem = f"The gradient goes through a side effect at {jaxprs.location(*node.path)}"
+        problem = (
+            f"The gradient goes through a side effect at {jaxprs.location(*node.path)}"
+        )
         remedy = "Pass arrays in place of references"
     option = "reduction" if call.settings.has_loss else "out_reduction"
     remedy += f', or accept a call of `fun` for each microbatch with {option}="mean".'
@@ -184,11 +222,15 @@ def _read(call: Call, trained: set[int] | None, in_window: bool, must: bool) -> 
 def _effect_with_gradient(found: Reading) -> graph.Node | None:
     impure = [x for x in found.partition.mixed_at if x.is_impure]
     active = next((x for x in impure if any(y.fact.active for y in x.inputs)), None)
-    needed = active and graph.needed(list(found.partition.kinds), [found.values.total])[0]
+    needed = (
+        active and graph.needed(list(found.partition.kinds), [found.values.total])[0]
+    )
     return active if needed and not {*needed}.isdisjoint(impure) else None
 
 
-def _means(found: Reading, window: Window | None, option: str | None) -> tuple[list[Mean], str | None]:
+def _means(
+    found: Reading, window: Window | None, option: str | None
+) -> tuple[list[Mean], str | None]:
     """The loss as one mean, or as one for each term of a `Loss`, where that is needed.
 
     Otherwise there are none, and a reason that only a wrapped window can act on.
@@ -202,7 +244,10 @@ def _means(found: Reading, window: Window | None, option: str | None) -> tuple[l
         constants.mark_means(list(partition.kinds), partition.total)
     by_term = is_loss(loss) and not (window or found.call.settings.transform)
     try:
-        terms = [means.read(partition, x) for x in ([x.value for x in loss.terms] if by_term else [total])]
+        terms = [
+            means.read(partition, x)
+            for x in ([x.value for x in loss.terms] if by_term else [total])
+        ]
     except NotOneMean as error:
         if option and not (window and not window.is_single):
             raise ValueError(
@@ -221,7 +266,12 @@ def _means(found: Reading, window: Window | None, option: str | None) -> tuple[l
         if window and (window.is_single or not reduction) and not option:
             return [], obstacle
         raise ValueError(obstacle) from None
-    if window and window.is_single and terms[0].reduction is not reduction and not option:
+    if (
+        window
+        and window.is_single
+        and terms[0].reduction is not reduction
+        and not option
+    ):
         return [], None
     return terms, None
 
@@ -247,8 +297,14 @@ def _sweep(sweep: Sweep, passes: Passes, window: Window | None, adds: bool) -> W
         if is_loss(own) and not adds:
             return mapped.vary(replica_loss(own, axes), checked)
         own = reading.scalar(own)
-        return own if is_sum else rules.weigh(own, mapped.vary(rules.divide(weight, whole), checked))
+        return (
+            own
+            if is_sum
+            else rules.weigh(own, mapped.vary(rules.divide(weight, whole), checked))
+        )
 
     sweep.run(leaves, objective)
     reduction = ReduceOp.SUM if is_sum else ReduceOp.MEAN
-    return Weighing(reduction, mapped.psum(weight, axes) if adds else whole, is_mean=not adds)
+    return Weighing(
+        reduction, mapped.psum(weight, axes) if adds else whole, is_mean=not adds
+    )

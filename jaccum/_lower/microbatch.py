@@ -47,16 +47,24 @@ class StageLoop:
     The inputs start with the call's own, so that the parameters keep their positions.
     """
 
-    def __init__(self, reading: Reading, trimming: Trimming | None, stage: Stage) -> None:
+    def __init__(
+        self, reading: Reading, trimming: Trimming | None, stage: Stage
+    ) -> None:
         self.reading, self.trimming, self.stage = reading, trimming, stage
         self.mesh = jax.sharding.get_abstract_mesh()
         given, values = reading.inputs, reading.by_role()
         self._is_main = stage.total == reading.partition.total
         self.count = reading.call.num_rows if self._is_main else stage.total
-        self._inputs = Inputs([*given.shared], [*given.rows] * self._is_main, [], [], {})
+        self._inputs = Inputs(
+            [*given.shared], [*given.rows] * self._is_main, [], [], {}
+        )
         self.slots = {x: Slot("shared", i) for i, x in enumerate(values.shared)}
-        self.slots |= {x: Slot("rows", i) for i, x in enumerate(values.rows) if self._is_main}
-        for x, array in zip([*values.keys, *values.state], [*given.keys, *given.state], strict=True):
+        self.slots |= {
+            x: Slot("rows", i) for i, x in enumerate(values.rows) if self._is_main
+        }
+        for x, array in zip(
+            [*values.keys, *values.state], [*given.keys, *given.state], strict=True
+        ):
             self.slots[x] = self.add(array, has_rows=False)
         self.ids = self.add(own_ids(reading, self.count), has_rows=True)
 
@@ -87,7 +95,9 @@ class StageLoop:
         own = call.row_axes * self._is_main
         axes = [*own, *[0] * (len(inputs.rows) - len(own))]
         replicas = _replicas.find(call.settings.axes, call.replicas.mesh, self.count)
-        plan = _plan.consecutive(inputs.rows, axes, call.settings.microbatch_size, replicas)
+        plan = _plan.consecutive(
+            inputs.rows, axes, call.settings.microbatch_size, replicas
+        )
         if self.trimming:
             plan = dataclasses.replace(self.trimming.plan, row_axes=plan.row_axes)
         return Loop(
@@ -106,7 +116,11 @@ class StageLoop:
         call = self.reading.call
         axes = call.row_axes if self._is_main else []
         whole, ours = (
-            {a for x, axis in zip(rows, axes, strict=False) for a in arrays.sharded_over(x)[axis]}
+            {
+                a
+                for x, axis in zip(rows, axes, strict=False)
+                for a in arrays.sharded_over(x)[axis]
+            }
             for rows in (call.inputs.rows, inputs.rows)
         )
         return tuple(whole - ours - {*call.replicas.mapped})
@@ -150,7 +164,9 @@ class Microbatch:
         nodes, reads = reading.stages.body(owner.stage, wanted, prints)
         given = {own[x]: y for x, y in given.items() if x in own} if own else given
         env = {x: self._enter(reading, x, given[x]) for x in reads if x in given}
-        replay = dataclasses.replace(self.replay, own_regions=self._own_regions(reading, nodes))
+        replay = dataclasses.replace(
+            self.replay, own_regions=self._own_regions(reading, nodes)
+        )
         loud = dataclasses.replace(replay, silent=False)
 
         def step(node: Node, args: list[Array]) -> list[Array]:
@@ -163,9 +179,13 @@ class Microbatch:
             array = arrange.export(short, jaxprs.read(env, short), self.rows)
             maker = owner.reading.partition.makers.get(x)
             if x.fact.summed and maker and maker.members:  # It is a mean.
-                array = array.astype(arrays.at_least_float32(array.dtype)) * replay.share(maker)
+                array = array.astype(
+                    arrays.at_least_float32(array.dtype)
+                ) * replay.share(maker)
             if trimming and own:
-                array = trimming.fit(array, arrange.shape_by_row(x, self.rows), x in trimming.extended)
+                array = trimming.fit(
+                    array, arrange.shape_by_row(x, self.rows), x in trimming.extended
+                )
             found.append(array)
         return found
 
@@ -191,7 +211,9 @@ class Microbatch:
             if x.fact.keyed:
                 return keys.fold_in(given[x], first)
             has_rows = x.hint and x.fact.is_shared and not x.fact.trained
-            return self.replay.convert(given[x], x, Fact(x.hint)) if has_rows else given[x]
+            return (
+                self.replay.convert(given[x], x, Fact(x.hint)) if has_rows else given[x]
+            )
 
         return jax.tree.map(argument, reading.by_role())
 
@@ -202,7 +224,10 @@ class Microbatch:
         def hidden(inputs: Inputs) -> object:
             return jit.hide(call.run(inputs), checks.is_array)
 
-        with _explaining(self.rows, "`carry_state=True`, 'stack' and the rules beside `skip_empty` need it"):
+        with _explaining(
+            self.rows,
+            "`carry_state=True`, 'stack' and the rules beside `skip_empty` need it",
+        ):
             program, structure = jaxprs.trace(hidden, arguments)
         leaves = jaxprs.run(effects.silence(program), jax.tree.leaves(arguments))
         return jit.reveal(structure.unflatten(leaves))
@@ -212,9 +237,15 @@ class Microbatch:
         if not (reading.regions and any(x.members for x in graph.walk(nodes))):
             return {}
         types = jax.tree.map(jax.typeof, self._arguments)
-        with _explaining(self.rows, "The code inside `jaccum.rowwise()` is taken from it"):
+        with _explaining(
+            self.rows, "The code inside `jaccum.rowwise()` is taken from it"
+        ):
             own = regions.find(graph.build(_reading.trace(reading.call, types)[0]))
-        return dict(zip(reading.regions, own, strict=True)) if len(own) == len(reading.regions) else {}
+        return (
+            dict(zip(reading.regions, own, strict=True))
+            if len(own) == len(reading.regions)
+            else {}
+        )
 
 
 @contextlib.contextmanager

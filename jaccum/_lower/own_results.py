@@ -33,13 +33,23 @@ def carries(call: Call) -> bool:
     return call.settings.carry_state and call.settings.state_argnum is not None
 
 
-def of(call: Call, microbatch: Microbatch, asked: int, weight: Array) -> tuple[list[PyTree], list[Array]]:
+def of(
+    call: Call, microbatch: Microbatch, asked: int, weight: Array
+) -> tuple[list[PyTree], list[Array]]:
     """The `asked` leaves of `aux` as outputs, whose means have `weight`; the state."""
     if not (asked or carries(call)):
         return [], []
     _, state, aux = results.unpack(call.settings, microbatch.call_fun())
-    rules, like = reading.own_rules(call.settings, aux), output("", jnp.zeros(()), weight, "mean")
-    leaves = zip(checks.leaf_names("aux", aux, is_loss), jax.tree.leaves(aux, is_loss), rules, strict=True)
+    rules, like = (
+        reading.own_rules(call.settings, aux),
+        output("", jnp.zeros(()), weight, "mean"),
+    )
+    leaves = zip(
+        checks.leaf_names("aux", aux, is_loss),
+        jax.tree.leaves(aux, is_loss),
+        rules,
+        strict=True,
+    )
     outputs = [
         declared.of_aux(name, x, "aux_reduction", rule, like, microbatch.rows)
         for name, x, rule in leaves

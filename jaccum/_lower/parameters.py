@@ -53,7 +53,9 @@ def find(call: Call, frozen: Sequence[bool] | None = None) -> list[Parameter]:
                 keep_max[i],
                 arrays.sum_dtype(x.dtype, dtypes[i]),
                 arrays.sum_dtype(x.dtype, grad_dtypes[i] or x.dtype),
-                placement.of(names[i], x, None if sparse[i] else shardings[i], call.replicas.mesh),
+                placement.of(
+                    names[i], x, None if sparse[i] else shardings[i], call.replicas.mesh
+                ),
             )
         )
     return found

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaccum._base import arrays, mapped
+from jaccum._base import arrays
 from jaccum._core import rules
 from jaccum._core.loss import is_loss
 from jaccum._core.rules import ReduceOp
@@ -20,11 +20,10 @@ from jaccum._jaxpr import jaxprs
 from jaccum._loop.gradient import Combined, Others
 from jaccum._loop.results import Output, Result, output
 from jaccum._lower import empty_rows, own_results, parameters
-from jaccum._lower.microbatch import Microbatch, Slot, StageLoop, exported
+from jaccum._lower.microbatch import Microbatch, exported
 from jaccum._lower.passes import Passes
 from jaccum._lower.sums import Sums
 from jaccum._partition import graph
-from jaccum._partition.counts import Count
 from jaccum._partition.graph import COPY, Node, Value
 from jaccum._partition.means import Mean
 from jaccum._partition.partition import Kind
@@ -59,6 +58,8 @@ def _totals(passes: Passes, mean: Mean, before: Callable[[], Array] | None) -> T
         passes.make([mean.counts[0].total])
         count = passes.env[mean.counts[0].total].astype(dtype).reshape(())
     one = jnp.ones_like(count)
+    if before and mean.counts:  # A window drops a call whose weight is negative.
+        count = arrays.nan_if(count < 0, count)
     if mean.guard is None:
         return Totals(count, one, count if before else _at_least_one(count))
     guarded = functools.partial(divisor, mean)
@@ -98,7 +99,9 @@ class _Term:
             and not (x in partition.mixed_at or x.has_effects or x.outputs[0].fact.rows)
         ]
         reads = graph.needed(self._nodes, [mean.value], self.replaced)[1]
-        self.sums = [x for x in reads if x.fact.summed and partition.kind(x) is Kind.BY_ROW]
+        self.sums = [
+            x for x in reads if x.fact.summed and partition.kind(x) is Kind.BY_ROW
+        ]
 
     def reads(self, values: Sequence[Value]) -> list[Value]:
         """What it needs from outside the loop, to make `values` as well as the loss."""
@@ -113,13 +116,21 @@ class _Term:
         """Puts the whole batch's `count` in place of the guarded one."""
         for x, factor in self._multiples.items():
             value = _at_least_one(count) * factor
-            env[x] = jnp.full(x.shape, value if x.is_inexact else jnp.round(value), x.aval.dtype)
-        env |= {x: jnp.full(x.shape, on, x.aval.dtype) for x, on in self.mean.tests.items()}
+            env[x] = jnp.full(
+                x.shape, value if x.is_inexact else jnp.round(value), x.aval.dtype
+            )
+        env |= {
+            x: jnp.full(x.shape, on, x.aval.dtype) for x, on in self.mean.tests.items()
+        }
 
     def make(self, replay: Replay, env: Values, values: Sequence[Value]) -> None:
         def step(node: Node, args: list[Array]) -> list[Array]:
             if node.name == COPY:
-                return [jnp.astype(args[0], node.outputs[0].aval.dtype)] if node.inputs[0] in self.sums else args
+                return (
+                    [jnp.astype(args[0], node.outputs[0].aval.dtype)]
+                    if node.inputs[0] in self.sums
+                    else args
+                )
             for i in range(len(args)):
                 if (node, i) in self.mean.penalties and replay.once is not None:
                     args[i] = args[i] * replay.once.astype(node.inputs[i].aval.dtype)
@@ -138,7 +149,10 @@ class Added(NamedTuple):
 
 
 def add(
-    passes: Passes, sums: Sums, means: Sequence[Mean], before: Callable[[], Array] | None
+    passes: Passes,
+    sums: Sums,
+    means: Sequence[Mean],
+    before: Callable[[], Array] | None,
 ) -> Added:
     """Adds the gradient of `means` to `sums`. `before` is as in `_totals`."""
     reading, stages, call = passes.reading, passes.stages, passes.reading.call
@@ -150,26 +164,39 @@ def add(
     own_stage = max(filter(None, map(stages.of, summed)), default=stage)
     masked = empty_rows.find(passes, [x for mean in means for x in mean.counts], summed)
     settings = call.settings
-    is_guarded = masked and (is_loss(reading.values.loss) or settings.skip_empty or settings.transform)
+    is_guarded = masked and (
+        is_loss(reading.values.loss) or settings.skip_empty or settings.transform
+    )
     skips = bool(masked and settings.skip_empty)
 
     heads = [[*x.sums, *[x.count] * bool(x.count)] for x in terms]
-    reads = [[x for x in stages.body(stage, head, False)[1] if x.constant is None] for head in heads]
-    is_changed = any(x.mean.nested or (x.mean.guard and x.depends_on_count(y)) for x, y in zip(terms, reads, strict=True))
+    reads = [
+        [x for x in stages.body(stage, head, False)[1] if x.constant is None]
+        for head in heads
+    ]
+    is_changed = any(
+        x.mean.nested or (x.mean.guard and x.depends_on_count(y))
+        for x, y in zip(terms, reads, strict=True)
+    )
     wanted = [] if is_changed else passes.missing(own_stage)
     wanted = [x for x in wanted if not skips or (masked and x in masked.zero)]
     prints = own_stage == stage and stage not in passes.printed
     passes.printed.update([stage] * prints)
     heads[0] = list(dict.fromkeys([*heads[0], *wanted]))
     more = [x for x in stages.body(stage, heads[0], prints)[1] if x not in reads[0]]
-    outside = [*more, *(x for term, own in zip(terms, reads, strict=True) for x in term.reads(own))]
+    outside = [
+        *more,
+        *(x for term, own in zip(terms, reads, strict=True) for x in term.reads(own)),
+    ]
     passes.make(outside)
     loop = passes.stage_loop(stage)
     loop.give(passes.env, outside)
     if own_results.carries(call):
         loop.carry_state()
     slots = [[loop.add(x, has_rows=False) for x in own] for own in totals]
-    counted = loop.add(masked.counted_rows(passes), True) if masked and is_guarded else None
+    counted = (
+        loop.add(masked.counted_rows(passes), True) if masked and is_guarded else None
+    )
     asked = own_results.count(reading.values.aux)
     all_rows = reading.batch.rows if reading.batch else reading.partition.total
 
@@ -180,13 +207,29 @@ def add(
             whole, env = Totals(*(microbatch[x] for x in slots[i])), microbatch.given()
             count = jnp.full_like(whole.count, microbatch.rows)
             if term.count:
-                count = microbatch.run([term.count], False)[0].astype(count.dtype).reshape(())
-            share = jnp.where(whole.count == 0, microbatch.rows / all_rows, rules.divide(count, whole.count))
+                count = (
+                    microbatch.run([term.count], False)[0]
+                    .astype(count.dtype)
+                    .reshape(())
+                )
+            share = jnp.where(
+                whole.count == 0,
+                microbatch.rows / all_rows,
+                rules.divide(count, whole.count),
+            )
             unit = _at_least_one(whole.count)
-            microbatch.replay = dataclasses.replace(microbatch.replay, once=whole.penalty * share / unit)
+            microbatch.replay = dataclasses.replace(
+                microbatch.replay, once=whole.penalty * share / unit
+            )
             term.start(env, whole.count)
             term.make(microbatch.replay, env, reads[i])
-            found = dict(zip(heads[i], microbatch.run(heads[i], prints and not i, env), strict=True))
+            found = dict(
+                zip(
+                    heads[i],
+                    microbatch.run(heads[i], prints and not i, env),
+                    strict=True,
+                )
+            )
             for x in term.sums if counted else ():
                 found[x] = jnp.where(is_counted, found[x], 0)
             outputs += [] if i else [exported(x, found[x]) for x in wanted]
@@ -194,13 +237,19 @@ def add(
             term.make(microbatch.replay, env, [term.mean.value])
             part = jnp.astype(jaxprs.read(env, term.mean.value), count.dtype)
             part = part * microbatch.replay.once if term.mean.is_penalty else part
-            loss.append(_weighed(term.mean, part, count, whole, is_counted, bool(before)))
+            loss.append(
+                _weighed(term.mean, part, count, whole, is_counted, bool(before))
+            )
         own, state = own_results.of(call, microbatch, asked, loss[0].weight)
         return Result(loss, (outputs, own), state)
 
-    transform = settings.transform and functools.partial(parameters.transform, call, sums.params)
+    transform = settings.transform and functools.partial(
+        parameters.transform, call, sums.params
+    )
     rules_of_state = call.state_rules() if own_results.carries(call) else ()
-    built = loop.loop(body, skip_empty=skips, transform=transform, state_rules=rules_of_state)
+    built = loop.loop(
+        body, skip_empty=skips, transform=transform, state_rules=rules_of_state
+    )
     combined = sums.run(built, Others())
     passes.keep(wanted, combined.aux[0])
     vanishes = masked is not None or not any(x.counts for x in means)
@@ -208,16 +257,29 @@ def add(
 
 
 def _weighed(
-    mean: Mean, part: Array, count: Array, whole: Totals, is_counted: Array | None, in_window: bool
+    mean: Mean,
+    part: Array,
+    count: Array,
+    whole: Totals,
+    is_counted: Array | None,
+    in_window: bool,
 ) -> Output:
     """A microbatch's own loss, from its `part` of the whole batch's."""
     keeps = is_counted is None
     if mean.reduction is ReduceOp.SUM:
-        return dataclasses.replace(empty_rows.marker(is_counted), value=part, dtype=part.dtype)
+        return dataclasses.replace(
+            empty_rows.marker(is_counted), value=part, dtype=part.dtype
+        )
     weight = _at_least_one(count)
     value = part * (whole.guard * _at_least_one(whole.count) / weight)
     if is_counted is not None:
         has_penalty = (whole.count == 0) & (mean.has_penalty and not in_window)
         weight = jnp.where(is_counted | has_penalty | (not mean.counts), weight, 0)
     found = output("", value, weight, "mean")
-    return dataclasses.replace(found, is_loss=True, may_be_empty=not keeps, count=count, total=whole.count)
+    return dataclasses.replace(
+        found,
+        is_loss=True,
+        may_be_empty=not keeps,
+        count=count + 0 * whole.count,
+        total=whole.count,
+    )

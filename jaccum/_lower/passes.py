@@ -39,7 +39,9 @@ class Passes:
     def stage_loop(self, stage: Stage) -> StageLoop:
         return StageLoop(self.reading, self._trimming, stage)
 
-    def prepare(self, stage: Stage, results: Iterable[Value], prints: bool) -> StageLoop:
+    def prepare(
+        self, stage: Stage, results: Iterable[Value], prints: bool
+    ) -> StageLoop:
         """The loop for some of a stage's `results`, with all that it reads."""
         _, reads = self.stages.body(stage, results, prints)
         self.make(reads)
@@ -81,11 +83,20 @@ class Passes:
 
     def read(self, x: Value) -> Array:
         batch = self.reading.batch
-        return batch.number(x) if batch and x.constant is not None else jaxprs.read(self.env, x)
+        return (
+            batch.number(x)
+            if batch and x.constant is not None
+            else jaxprs.read(self.env, x)
+        )
 
-    def _needed(self, values: Collection[Value], effects: set[Node]) -> tuple[list[Node], list[Value]]:
+    def _needed(
+        self, values: Collection[Value], effects: set[Node]
+    ) -> tuple[list[Node], list[Value]]:
         """Effects keep their order, so one that gives data brings the earlier ones."""
-        outside, effects = list(self.stages.outside), effects.intersection(self._effects)
+        outside, effects = (
+            list(self.stages.outside),
+            effects.intersection(self._effects),
+        )
         found = graph.needed(outside, values, self.env, keep=effects.__contains__)
         impure = [x for x in found[0] if x in self._effects and x.is_impure]
         if not impure:
@@ -99,7 +110,9 @@ class Passes:
         loop = self.prepare(stage, values, prints)
 
         def body(microbatch: Microbatch) -> Result:
-            return Result(None, list(map(exported, values, microbatch.run(values, prints))), [])
+            return Result(
+                None, list(map(exported, values, microbatch.run(values, prints))), []
+            )
 
         # A gradient's own derivative is JAX's, which can be a Hessian-vector product.
         own_backward = self.reading.trained is None
@@ -109,7 +122,11 @@ class Passes:
         """Under differentiation a custom rule gives the value, and not its function."""
         active = {i: y for i, y in enumerate(args) if node.inputs[i].fact.active}
         rules = (jaxprs.name(eqn) in CUSTOM for eqn in node.equations())
-        if self.reading.trained is None or not (active and any(rules)) or rewrites.is_extreme(node):
+        if (
+            self.reading.trained is None
+            or not (active and any(rules))
+            or rewrites.is_extreme(node)
+        ):
             return self.step(node, args)
 
         def run(varied: dict[int, Array]) -> tuple[list[Array], list[Array]]:
@@ -117,7 +134,9 @@ class Passes:
 
         return jax.vjp(run, active, has_aux=True)[2]
 
-    def step(self, node: Node, args: list[Array], own_share: bool = False) -> list[Array]:
+    def step(
+        self, node: Node, args: list[Array], own_share: bool = False
+    ) -> list[Array]:
         """Runs a node outside the loops. `own_share` is as in `over_replicas`."""
         reading, axes = self.reading, self.reading.shared_axes
         if reading.batch is None:
@@ -130,7 +149,9 @@ class Passes:
         if node.inputs and node.inputs[0].fact.rows:
             return [rewrites.over_replicas(node, args, axes, own_share)]
         pairs = zip(node.inputs, args, strict=True)
-        return replay.as_traced(node, [y if x.constant is None else self.read(x) for x, y in pairs])
+        return replay.as_traced(
+            node, [y if x.constant is None else self.read(x) for x, y in pairs]
+        )
 
     def _all_rows(self) -> Replay:
         reading, mesh = self.reading, jax.sharding.get_abstract_mesh()

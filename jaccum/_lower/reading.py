@@ -43,7 +43,9 @@ class Returned(NamedTuple):
 
 def own_rules(settings: Settings, aux: object) -> list[str | None]:
     """For each leaf of `aux` that is not to be the whole batch's, its rule."""
-    given = checks.broadcast_prefix("aux_reduction", settings.aux_reduction, "aux", aux, is_loss)
+    given = checks.broadcast_prefix(
+        "aux_reduction", settings.aux_reduction, "aux", aux, is_loss
+    )
     return [x if x == "stack" or settings.skip_empty else None for x in given]
 
 
@@ -105,7 +107,9 @@ def with_rows(call: Call, types: Inputs, count: int, also: dict[int, Rows]) -> I
     pairs = zip(types.rows, call.row_axes, strict=True)
     return types._replace(
         rows=[resize(x, Rows(total, axis)) for x, axis in pairs],
-        shared=[resize(x, also[i]) if i in also else x for i, x in enumerate(types.shared)],
+        shared=[
+            resize(x, also[i]) if i in also else x for i, x in enumerate(types.shared)
+        ],
     )
 
 
@@ -157,19 +161,29 @@ class Reading:
         return jax.tree.structure(self.inputs).unflatten(self.partition.inputs)
 
 
-def read(call: Call, trained: Collection[int] | None, in_window: bool = False) -> Reading:
+def read(
+    call: Call, trained: Collection[int] | None, in_window: bool = False
+) -> Reading:
     """Takes the positions of the `trained` shared inputs. `None` is every float."""
     bound, inputs = call.replicas.bound, call.inputs
     if bound:
-        inputs = inputs._replace(keys=[keys.fold_in(x, lax.axis_index(bound)) for x in inputs.keys])
+        inputs = inputs._replace(
+            keys=[keys.fold_in(x, lax.axis_index(bound)) for x in inputs.keys]
+        )
     floats = {i for i, x in enumerate(inputs.shared) if checks.is_inexact_array(x)}
     varied = prepare.vary(inputs, floats if trained is None else trained, bound)
     types = jax.tree.map(jax.typeof, varied)
     is_part = in_window or lax.axis_size(bound) > 1
     # For one row JAX leaves out the very operations that show where the rows are.
     if is_part and call.num_rows == 1:
-        first = sum(x is not None for x in call.param_positions()) * call.settings.has_loss
-        single = {i: Rows(1, 0) for i, x in enumerate(types.shared) if i >= first and x.shape[:1] == (1,)}
+        first = (
+            sum(x is not None for x in call.param_positions()) * call.settings.has_loss
+        )
+        single = {
+            i: Rows(1, 0)
+            for i, x in enumerate(types.shared)
+            if i >= first and x.shape[:1] == (1,)
+        }
         for also in [single, {}] if single else [{}]:
             with contextlib.suppress(Exception):
                 two = with_rows(call, types, 2, also)
@@ -204,7 +218,14 @@ def for_types(
                 if isinstance(x.constant, Array) and x.is_inexact:
                     x.fact = Fact(trained=True, active=True)
         resumes = call.settings.trim is None
-        return Partition(whole, facts, total, twin_rows=twin_rows, are_replicas=are_replicas, resumes=resumes)
+        return Partition(
+            whole,
+            facts,
+            total,
+            twin_rows=twin_rows,
+            are_replicas=are_replicas,
+            resumes=resumes,
+        )
 
     whole, twin_rows = graph.build(program), None
     if (found := regions.find(whole)) or is_part:
@@ -213,8 +234,14 @@ def for_types(
         twin_rows = _pair_twin(call, types, whole, sizes, given)
         if twin_rows is None:
             hinted = partition(graph.build(program, regions=False)).inputs
-            more = {i: x.hint for i, x in enumerate(hinted[: len(types.shared)]) if x.hint and not x.fact.trained}
-            twin_rows = _pair_twin(call, types, whole, sizes, given | more) if more else None
+            more = {
+                i: x.hint
+                for i, x in enumerate(hinted[: len(types.shared)])
+                if x.hint and not x.fact.trained
+            }
+            twin_rows = (
+                _pair_twin(call, types, whole, sizes, given | more) if more else None
+            )
         if twin_rows is None and found:
             whole, found = graph.build(program, regions=False), []
     parts = partition(whole, twin_rows)
@@ -223,28 +250,44 @@ def for_types(
         constants.mark_means(list(parts.kinds), total)
     is_free = batch is None and call.settings.trim is None
     share = min(1, (size or total) * call.replicas.count(call.replicas.mapped) / total)
-    stages = Stages(parts, share if is_free else None, stores=call.settings.trim is None)
-    return Reading(call, inputs, types, trained, structure, parts, stages, found, names_axis, batch)
+    stages = Stages(
+        parts, share if is_free else None, stores=call.settings.trim is None
+    )
+    return Reading(
+        call, inputs, types, trained, structure, parts, stages, found, names_axis, batch
+    )
 
 
 def _facts(
     call: Call, types: Inputs, trained: Collection[int] | None, also: Collection[int]
 ) -> list[Fact]:
     total = types.rows[0].shape[call.row_axes[0]]
-    records = checks.mask("keep_max", call.settings.keep_max, call.params) if trained else []
-    records = set(itertools.compress(call.param_positions(), records)) if trained else ()
+    records = (
+        checks.mask("keep_max", call.settings.keep_max, call.params) if trained else []
+    )
+    records = (
+        set(itertools.compress(call.param_positions(), records)) if trained else ()
+    )
 
     def is_float(x: Shaped) -> bool:
         return Value(mapped.type_of(x)).is_inexact
 
     def shared(i: int, x: Shaped) -> Fact:
         on = is_float(x) if trained is None else i in trained
-        return Fact(Rows(total, 0) if i in also else None, trained=on, active=on, record=i in records)
+        return Fact(
+            Rows(total, 0) if i in also else None,
+            trained=on,
+            active=on,
+            record=i in records,
+        )
 
     pairs = zip(types.rows, call.row_axes, strict=True)
     return [
         *itertools.starmap(shared, enumerate(types.shared)),
-        *(Fact(Rows(total, a), active=trained is None and is_float(x)) for x, a in pairs),
+        *(
+            Fact(Rows(total, a), active=trained is None and is_float(x))
+            for x, a in pairs
+        ),
         *[Fact(keyed=True)] * len(types.keys),
         # A carried state may come to depend on the parameters.
         *[Fact(trained=call.settings.carry_state)] * len(types.state),
@@ -281,6 +324,9 @@ def first_meeting(reading: Reading) -> tuple[jaxprs.Equation, ...] | None:
         if node in mixed_at and has_rows and not rewrites.is_extreme(node):
             return mixed_at[node]
         values = (*node.inputs, *node.outputs)
-        if node.path and any(twins.is_irregular(x) or (x.exponent is None and not has_numbers) for x in values):
+        if node.path and any(
+            twins.is_irregular(x) or (x.exponent is None and not has_numbers)
+            for x in values
+        ):
             return node.path
     return None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaccum._base import arrays, checks, jit, mapped
+from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Axes, PyTree
 from jaccum._call import results
 from jaccum._core import rules
@@ -42,11 +42,14 @@ def own_weight(passes: Passes, loss: Value | None) -> Array:
     return passes.env[count.total].astype(jnp.float32).reshape(())
 
 
-def join(passes: Passes, returned: Returned) -> Returned:
+def join(passes: Passes, returned: Returned, is_sum: bool) -> Returned:
     """Makes one result for all replicas, but for what has an axis of rows."""
     reading, values = passes.reading, passes.reading.values
     if axes := reading.shared_axes:  # Each replica may have been given another key.
-        loss = jax.tree.map(lambda x: _mean(x, 1, axes) if mapped.varying(x) & {*axes} else x, returned.loss)
+        loss = jax.tree.map(
+            lambda x: _mean(x, 1, axes) if mapped.varying(x) & {*axes} else x,
+            returned.loss,
+        )
         return returned._replace(loss=loss)
     if not (axes := reading.own_axes):
         return returned
@@ -54,14 +57,27 @@ def join(passes: Passes, returned: Returned) -> Returned:
     def combine(x: object, like: object) -> object:
         if isinstance(x, Loss):
             return of_terms([_join_term(term, axes) for term in x.terms])
-        if not (isinstance(like, Value) and checks.is_numeric(x)) or _has_rows(passes, like):
+        if not (isinstance(like, Value) and checks.is_numeric(x)) or _has_rows(
+            passes, like
+        ):
             return x
         if like.is_inexact:
-            return _mean(jnp.asarray(x), own_weight(passes, like), axes)
+            return (
+                mapped.psum(x, axes)
+                if is_sum
+                else _mean(jnp.asarray(x), own_weight(passes, like), axes)
+            )
         return mapped.first(jnp.asarray(x), axes) if lax.axis_size(axes) == 1 else x
 
-    loss, aux = jax.tree.map(combine, (returned.loss, returned.aux), (values.loss, values.aux), is_leaf=is_loss)
-    return returned._replace(loss=loss, aux=aux, state=_join_state(reading, returned.state))
+    loss, aux = jax.tree.map(
+        combine,
+        (returned.loss, returned.aux),
+        (values.loss, values.aux),
+        is_leaf=is_loss,
+    )
+    return returned._replace(
+        loss=loss, aux=aux, state=_join_state(reading, returned.state)
+    )
 
 
 def _has_rows(passes: Passes, x: Value) -> bool:

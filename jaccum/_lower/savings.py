@@ -56,9 +56,13 @@ def _held(reading: Reading) -> Iterator[tuple[_Cause, int]]:
     unclaimed -= {*partition.outputs}
     of_stage: dict[object, _Cause] = {}
     for node, kind in partition.kinds.items():
-        cause = _cause(reading, node) or next((causes[x] for x in node.inputs[::-1] if x in causes), None)
+        cause = _cause(reading, node) or next(
+            (causes[x] for x in node.inputs[::-1] if x in causes), None
+        )
         if node in stages.looped:
-            yield from (((x.path, _KEYS), x.outputs[0].nbytes) for x in _whole_draws(node))
+            yield from (
+                ((x.path, _KEYS), x.outputs[0].nbytes) for x in _whole_draws(node)
+            )
             cause = of_stage.setdefault(stages.looped[node], cause) if cause else None
             continue
         if cause is None:
@@ -66,11 +70,15 @@ def _held(reading: Reading) -> Iterator[tuple[_Cause, int]]:
         causes.update(dict.fromkeys(node.outputs, cause))
         yield from ((cause, x.nbytes) for x in unclaimed.intersection(node.inputs))
         unclaimed.difference_update(node.inputs)
-        if node.name != COPY and (node in partition.mixed_at or any(x.fact.trained for x in node.inputs)):
+        if node.name != COPY and (
+            node in partition.mixed_at or any(x.fact.trained for x in node.inputs)
+        ):
             is_like_parameter = kind is Kind.WHOLE and not _grows(node, partition.total)
             yield cause, 0 if is_like_parameter else activations([node])
     for node, stage in stages.looped.items():
-        earlier = [x for x in unclaimed.intersection(node.inputs) if stages.of(x) != stage]
+        earlier = [
+            x for x in unclaimed.intersection(node.inputs) if stages.of(x) != stage
+        ]
         yield from ((of_stage[stage], x.nbytes) for x in earlier if stage in of_stage)
         unclaimed.difference_update(earlier)
 

@@ -34,7 +34,10 @@ def plus(a: Gradient | None, b: Gradient) -> Gradient:
     if a is None:
         return b
     if isinstance(a, IndexedSlices) and isinstance(b, IndexedSlices):
-        axis, pairs = a.indices.ndim - 1, zip(*map(jax.tree.leaves, (a, b)), strict=True)
+        axis, pairs = (
+            a.indices.ndim - 1,
+            zip(*map(jax.tree.leaves, (a, b)), strict=True),
+        )
         joined = (jnp.concatenate([x, y.astype(x.dtype)], axis) for x, y in pairs)
         return jax.tree.structure(a).unflatten(joined)
     assert isinstance(a, Array) and isinstance(b, Array)
@@ -67,7 +70,10 @@ class Result:
         totals = dict(self._totals)
         for i, grad in self._direct:
             totals[i] = plus(totals[i], grad)
-        return [gradient.finish(x, totals[i], self._bound) for i, x in enumerate(self.params)]
+        return [
+            gradient.finish(x, totals[i], self._bound)
+            for i, x in enumerate(self.params)
+        ]
 
 
 class Window:
@@ -82,7 +88,9 @@ class Window:
         self.grads: dict[int, Gradient] = {}
 
     def run(self, loop: Loop, others: Others) -> Combined:
-        combined, (self.sums, grads, self.loss) = gradient.add_to(loop, self.params, self.sums, others)
+        combined, (self.sums, grads, self.loss) = gradient.add_to(
+            loop, self.params, self.sums, others
+        )
         self.grads |= {i: plus(self.grads.get(i), x) for i, x in grads.items()}
         return combined
 

@@ -44,10 +44,16 @@ class Sweep:
     def run(self, values: Sequence[Value], objective: Objective) -> None:
         partition, looped = self._passes.reading.partition, self._passes.stages.looped
         nodes, _ = graph.needed(list(partition.kinds), values)
-        active = (x for x in nodes if x in looped and any(y.fact.active for y in x.outputs))
-        last, *earlier = sorted({looped[x] for x in active}, reverse=True) or [Stage(0, partition.total)]
+        active = (
+            x for x in nodes if x in looped and any(y.fact.active for y in x.outputs)
+        )
+        last, *earlier = sorted({looped[x] for x in active}, reverse=True) or [
+            Stage(0, partition.total)
+        ]
         nodes = self._take_after(last.level)
-        self._add(backward.pull_back(self._passes, nodes, self._tables, values, objective))
+        self._add(
+            backward.pull_back(self._passes, nodes, self._tables, values, objective)
+        )
         self._loop(last, is_last=True)
         for stage in earlier:
             self._outside(stage.level)
@@ -56,11 +62,17 @@ class Sweep:
         replicas = lax.axis_size(self._passes.reading.shared_axes)
         for x, grad in self._pending.items():
             if x in self._params:  # All replicas that share the batch have all of it.
-                own = grad if replicas == 1 else row_rules.scale(grad, jnp.float32(1 / replicas))
+                own = (
+                    grad
+                    if replicas == 1
+                    else row_rules.scale(grad, jnp.float32(1 / replicas))
+                )
                 self._sums.add(self._params[x], own)
 
     def _add(self, cotangents: dict[Value, Gradient]) -> None:
-        self._pending |= {x: plus(self._pending.get(x), y) for x, y in cotangents.items()}
+        self._pending |= {
+            x: plus(self._pending.get(x), y) for x, y in cotangents.items()
+        }
 
     def _take_after(self, level: int) -> list[Node]:
         """What waits for the loops of `level` and has not been differentiated."""
@@ -78,7 +90,9 @@ class Sweep:
         made = [x for node in nodes for x in node.outputs if x in self._pending]
         if made:
             given = [self._pending.pop(x) for x in made]
-            self._add(backward.pull_back(self._passes, nodes, self._tables, made, given))
+            self._add(
+                backward.pull_back(self._passes, nodes, self._tables, made, given)
+            )
 
     def _loop(self, stage: Stage, is_last: bool) -> None:
         passes, call = self._passes, self._passes.reading.call
@@ -86,10 +100,15 @@ class Sweep:
         if not (seeded or is_last):
             return
         reads = passes.stages.body(stage, seeded, prints=False)[1]
-        others = [x for x in reads if x.fact.active and x in passes.reading.partition.makers]
+        others = [
+            x for x in reads if x.fact.active and x in passes.reading.partition.makers
+        ]
         others.sort(key=lambda x: bool(x.fact.rows))
         masked = None if others else empty_rows.find(passes, self._counts, seeded)
-        zero, skips = masked.zero if masked else (), bool(masked and call.settings.skip_empty)
+        zero, skips = (
+            masked.zero if masked else (),
+            bool(masked and call.settings.skip_empty),
+        )
         self.is_masked |= masked is not None
         passes.make(passes.stages.body(stage, passes.missing(stage), False)[1])
         prints = stage not in passes.printed
@@ -98,27 +117,40 @@ class Sweep:
         loop = passes.prepare(stage, [*seeded, *wanted], prints)
         cotangents = [loop.add_like(x, self._pending.pop(x)) for x in seeded]
         counted = masked and loop.add(masked.counted_rows(passes), has_rows=True)
-        counts = [passes.reading.partition.makers[x.total].inputs[0] for x in self._counts[:1]]
+        counts = [
+            passes.reading.partition.makers[x.total].inputs[0] for x in self._counts[:1]
+        ]
         asked = own_results.count(passes.reading.values.aux) * is_last
         results = list(dict.fromkeys([*seeded, *wanted, *(counts if asked else ())]))
 
         def body(microbatch: Microbatch) -> Result:
             found = dict(zip(results, microbatch.run(results, prints), strict=True))
             is_counted = jnp.any(microbatch[counted]) if counted else None
-            seeds = [Seed(found[x], microbatch[slot]) for x, slot in zip(seeded, cotangents, strict=True)]
+            seeds = [
+                Seed(found[x], microbatch[slot])
+                for x, slot in zip(seeded, cotangents, strict=True)
+            ]
             for x in seeded if counted else ():
-                found[x] = found[x] if x.fact.rows else jnp.where(is_counted, found[x], 0)
+                found[x] = (
+                    found[x] if x.fact.rows else jnp.where(is_counted, found[x], 0)
+                )
             outputs = [exported(x, found[x], x in zero) for x in wanted]
-            weight = found[counts[0]].reshape(()) if asked and counts else microbatch.rows
+            weight = (
+                found[counts[0]].reshape(()) if asked and counts else microbatch.rows
+            )
             own, _ = own_results.of(call, microbatch, asked, jnp.float32(weight))
             return Result(empty_rows.marker(is_counted), (outputs, own), [], seeds)
 
         slots = [loop.slots[x] for x in others]
-        positions = Others(*([x.position for x in slots if x.field == k] for k in Others._fields))
+        positions = Others(
+            *([x.position for x in slots if x.field == k] for k in Others._fields)
+        )
         combined = self._sums.run(loop.loop(body, skip_empty=skips), positions)
         passes.keep(wanted, combined.aux[0])
         self.asked += combined.aux[1]
-        self._add(dict(zip(others, map(_restore, others, combined.cotangents), strict=True)))
+        self._add(
+            dict(zip(others, map(_restore, others, combined.cotangents), strict=True))
+        )
 
 
 def _restore(x: Value, cotangent: Array) -> Array:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -98,7 +97,9 @@ def prepare(full: Reading) -> Trimming | None:
     for shape in planned.shorter:
         types = _shortened(full.types, planned.cuts, shape.cut)
         with schedule.explaining(planned, shape):
-            own = reading.for_types(call, full.inputs, types, full.trained, bool(full.batch))
+            own = reading.for_types(
+                call, full.inputs, types, full.trained, bool(full.batch)
+            )
         try:
             shorter[shape.cut] = Shorter(own, _match(full, own, shape.cut))
         except _Mismatch as mismatch:
@@ -116,7 +117,9 @@ def prepare(full: Reading) -> Trimming | None:
     return Trimming(dataclasses.replace(planned, lengths=lengths), shorter, read)
 
 
-def _margin(planned: ByLength, read: Collection[Value], shorter: dict[int, Shorter]) -> int:
+def _margin(
+    planned: ByLength, read: Collection[Value], shorter: dict[int, Shorter]
+) -> int:
     """The padding to leave each row, if results with positions are `read`.
 
     Zeros will not do for the positions that were cut: `where(mask, x, -inf)` has
@@ -183,7 +186,11 @@ def _adopt(full: Node, own: Node, by: int, numbers: _Numbers) -> None:
         if not (is_new or _lines_up(x, y, by, merged=False)):
             raise _Mismatch(full)
         own.full = None if is_new or x.shape == y.shape else full
-    elif own.path and samples.is_draw(own.eqn) and full.outputs[-1].shape != own.outputs[-1].shape:
+    elif (
+        own.path
+        and samples.is_draw(own.eqn)
+        and full.outputs[-1].shape != own.outputs[-1].shape
+    ):
         raise _Mismatch(full)
     for body, own_body in zip(full.bodies, own.bodies, strict=True):
         if jaxprs.remat_options(own.eqn) is not None:

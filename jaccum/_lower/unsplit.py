@@ -29,18 +29,33 @@ def add(call: Call, sums: Sums) -> PyTree:
         loss, state, aux = results.unpack(settings, reading.run_whole(call, inputs))
         total, counted = reading.scalar(loss), None
         if is_loss(loss):
-            empty = [is_weightless(jnp.float32(x.weight), x.reduction) for x in loss.terms]
+            empty = [
+                is_weightless(jnp.float32(x.weight), x.reduction) for x in loss.terms
+            ]
             counted = ~jnp.stack(empty).all()
         leaves, structure = jax.tree.flatten(aux, is_loss)
-        rules = checks.broadcast_prefix("aux_reduction", settings.aux_reduction, "aux", aux, is_loss)
+        rules = checks.broadcast_prefix(
+            "aux_reduction", settings.aux_reduction, "aux", aux, is_loss
+        )
         pairs = zip(leaves, rules, strict=True)
-        aux = structure.unflatten(jnp.asarray(x)[None] if rule == "stack" and not is_loss(x) else x for x, rule in pairs)
+        aux = structure.unflatten(
+            jnp.asarray(x)[None] if rule == "stack" and not is_loss(x) else x
+            for x, rule in pairs
+        )
         result = results.pack(settings, *jit.numbers_to_arrays((loss, state)), aux)
         leaves, structure = jax.tree.flatten(jit.hide(result, checks.is_array))
         found[:] = structure, list(map(jax.typeof, leaves))
-        outputs = [output("", arrange.as_numbers(x), jnp.zeros(()), "stack") for x in leaves]
+        outputs = [
+            output("", arrange.as_numbers(x), jnp.zeros(()), "stack") for x in leaves
+        ]
         total = total.astype(arrays.at_least_float32(total.dtype))
-        return Result(dataclasses.replace(empty_rows.marker(counted), value=total, dtype=total.dtype), outputs, [])
+        return Result(
+            dataclasses.replace(
+                empty_rows.marker(counted), value=total, dtype=total.dtype
+            ),
+            outputs,
+            [],
+        )
 
     replicas = call.replicas._replace(mapped=(), axes=call.replicas.bound)
     loop = Loop(
@@ -50,8 +65,11 @@ def add(call: Call, sums: Sums) -> PyTree:
         replicas,
         settings.optimize,
         can_retrace=True,
-        transform=settings.transform and functools.partial(parameters.transform, call, sums.params),
+        transform=settings.transform
+        and functools.partial(parameters.transform, call, sums.params),
     )
     stacks = sums.run(loop, Others()).aux
-    leaves = (arrange.restore(Value(x), y[0]) for x, y in zip(found[1], stacks, strict=True))
+    leaves = (
+        arrange.restore(Value(x), y[0]) for x, y in zip(found[1], stacks, strict=True)
+    )
     return jit.reveal(found[0].unflatten(leaves))

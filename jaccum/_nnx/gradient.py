@@ -9,7 +9,8 @@ from jaccum._base import jit
 from jaccum._base.types import PyTree
 from jaccum._call.call import Call
 from jaccum._call.settings import Settings
-from jaccum._lower import checking, dispatch
+from jaccum._lower import check as checking
+from jaccum._lower import lower
 from jaccum._nnx import objects
 from jaccum._nnx.objects import Arguments, Variables
 from jaccum._nnx.pure import Pure
@@ -23,7 +24,7 @@ def value_and_grad(
         params: nnx.State, arguments: Arguments
     ) -> tuple[object, nnx.State, Variables]:
         pure = Pure(settings, rules, params, arguments)
-        value, grads = pure.run(lambda *given: dispatch.value_and_grad(Call(*given)))
+        value, grads = pure.run(lambda *given: lower.value_and_grad(Call(*given)))
         value, changes = pure.finish(value)
         return value, grads, changes
 

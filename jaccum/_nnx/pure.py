@@ -16,13 +16,11 @@ from flax.typing import PathParts
 from jax import Array, lax
 from jax.core import Tracer
 
-from jaccum._base import checks, jit
+from jaccum._base import checks, jit, keys
 from jaccum._base.types import PyTree, Tree
-from jaccum._base.warn import warn
-from jaccum._call import call
+from jaccum._call import call, results
 from jaccum._call.settings import Argument, Settings
 from jaccum._jaxpr import flow, jaxprs
-from jaccum._loop import keys, outputs
 from jaccum._nnx import rules as _rules
 from jaccum._nnx.objects import Arguments, Slot, Variables, by_kind, flat
 
@@ -70,15 +68,15 @@ class Pure:
         self.given[self.first] = params
         self.call = call.Call(settings, *by_kind(self.given))
         size = settings.microbatch_size or self.call.num_rows
-        # An unsplit batch draws the very numbers that `nnx.value_and_grad` would.
-        is_split = bool(settings.axes) or size < self.call.num_rows
+        # A loss that is read, or is not split, draws what `nnx.value_and_grad` would.
+        is_split = settings.is_declared and (
+            bool(settings.axes) or size < self.call.num_rows
+        )
         replicas = self.call.replicas
-        self._combines = lax.axis_size(replicas.bound) > 1 or (
-            not settings.is_auto
-            and (
-                replicas.count(replicas.mapped) > 1
-                or (size < self.call.num_rows and not settings.carry_state)
-            )
+        count = lax.axis_size(replicas.bound) * replicas.count(replicas.mapped)
+        is_carried = settings.carry_state
+        self._combines = (settings.is_declared or is_carried) and (
+            count > 1 or (size < self.call.num_rows and not is_carried)
         )
         self.streams = {
             path: (*path[:-1], "count")
@@ -185,7 +183,7 @@ class Pure:
             raise _MoreState
         if self._combines:
             self._sort_metrics(changed, replaced)
-        loss, state, aux = outputs.unpack(self.call, returned)
+        loss, state, aux = results.unpack(self.settings, returned)
         value = loss, ({path: new[path] for path in carried}, state)
         return (*value, aux) if self.settings.has_aux else value
 
@@ -204,7 +202,7 @@ class Pure:
     def _sort_metrics(
         self, changed: set[PathParts], replaced: Callable[[PathParts], bool]
     ) -> None:
-        """Finds the sums that are `reset`, and warns of metrics that have no rule."""
+        """Finds the sums that are `reset`, and refuses metrics that have no rule."""
         kind = nnx.metrics.MetricState
         metrics = {x for x in changed if isinstance(self.variables[x], kind)}
         sums = {x for x in metrics - self.reset if self._rule(x) == "sum"}
@@ -212,17 +210,17 @@ class Pure:
         if self.reset != self._zeroed:
             raise _MoreState
         if unknown := [x for x in metrics if self._rule(x) is None]:
-            warn(
+            raise ValueError(
                 f"{self.arguments.name(min(unknown))} is a part of a metric that "
                 "jaccum cannot add up over replicas, or over microbatches with "
                 "`carry_state=False`. Return its values in `aux`, and update the "
-                'metric from those; or pass reduction="auto".'
+                "metric from those; or leave `reduction` and `carry_state` out."
             )
 
     def _sort_changed_params(
         self, paths: set[PathParts], given: dict[Argument, object], old: Variables
     ) -> None:
-        """Keeps the changes that are the same in every microbatch, or else warns."""
+        """Keeps the changes that are the same in every microbatch, and refuses others."""
         settings = self.settings
         own = [self._find("batch_argnums", x) for x in settings.batch_argnums]
         own += [self._find("key_argnums", x) for x in settings.key_argnums]
@@ -240,9 +238,9 @@ class Pure:
         if not checks.depends(new_values, arrays):
             self.overwritten |= paths
             return
-        warn(
+        raise ValueError(
             f"`fun` changes {self.arguments.name(min(paths))} in place, and the change "
-            "is lost, because it is being differentiated. Leave it out of `wrt`, or "
+            "would be lost, because it is being differentiated. Leave it out of `wrt`, or "
             "change it outside `fun`."
         )
 

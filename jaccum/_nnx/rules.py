@@ -7,7 +7,8 @@ import jax
 from flax import nnx
 from flax.typing import PathParts
 
-from jaccum._loop import keys, outputs
+from jaccum._base import keys
+from jaccum._call import results
 from jaccum._nnx.objects import Arguments, Variables
 
 Rules: TypeAlias = dict[PathParts, str]
@@ -19,7 +20,7 @@ def take(options: dict[str, object]) -> Rules:
     if options.get("state_argnum") is not None:
         return {}
     given = options.pop("state_reduction", None)
-    given = outputs.check_rules("state_reduction", given, outputs.STATE_RULES)
+    given = results.check_rules("state_reduction", given, results.STATE_RULES)
     if not isinstance(given, Mapping):
         return dict(((), rule) for rule in jax.tree.leaves(given))
     pairs = nnx.to_flat_state(nnx.State({0: given}))

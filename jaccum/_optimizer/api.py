@@ -1,7 +1,5 @@
 """`accumulate`: many calls, one update."""
 
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,6 +11,7 @@ from jaccum._base.types import AxisName, PyTree
 from jaccum._core import accumulator
 from jaccum._core.loss import Loss, refuse_terms
 from jaccum._core.rules import ReduceOp
+from jaccum._optimizer import calls
 from jaccum._optimizer.state import UPDATE_SCOPE, WindowState
 from jaccum._optimizer.window import Every, ShouldSkip, Window, check_every
 
@@ -117,19 +116,31 @@ def accumulate(
         flush: ArrayLike = False,
         **extra_args: object,
     ) -> tuple[PyTree, WindowState]:
-        if "_loss" in extra_args:  # From `train_step`, through a wrapper.
-            window.check_loss(cast(Loss, extra_args.pop("_loss")).reduction)
-        elif weight is None and isinstance(value, Loss):
+        if weight is None and isinstance(value, Loss):
             weight = value.weight if value.reduction is ReduceOp.MEAN else None
-        offered, frozen = window.offer(state, updates, params, local_step, weight)
-        scalar = None if value is None else _scalar_value(value)
-        given = state, offered, frozen, params, scalar, extra_args
-        with jit.allow_own_scalars(jit.types_in(given)):
-            return emit(*given, checks.flag("flush", flush))
+        with calls.telling(None) as loss:  # A window inside this one is not the step's.
+            if loss:
+                _check_wrapper(window, loss, weight is not None)
+            offered, frozen = window.offer(state, updates, params, local_step, weight)
+            if loss and loss.is_read and weight is not None:
+                offered = offered._replace(factor=jnp.where(weight == 0, 1, weight))
+            scalar = None if value is None else _scalar_value(value)
+            given = state, offered, frozen, params, scalar, extra_args
+            with jit.allow_own_scalars(jit.types_in(given)):
+                return emit(*given, checks.flag("flush", flush), loss and loss.divisor)
 
     tx = Accumulating(window.init, update)
     tx.window = window
     return tx
+
+
+def _check_wrapper(window: Window, loss: calls.OfLoss, has_weight: bool) -> None:
+    window.check_loss(loss)
+    if loss.is_weighted and not (has_weight or window.is_single):
+        raise ValueError(
+            "`accumulate` is inside a wrapper that passes no keyword on, so every call "
+            "would weigh 1, whatever its rows or its count. Put `accumulate` outermost."
+        )
 
 
 def _scalar_value(value: Loss | ArrayLike) -> Array:

@@ -143,6 +143,11 @@ def emit(
     return structure.unflatten(buffers), sums, kept
 
 
+def discard(when: Array, sums: _Sums) -> _Sums:
+    """Clears `sums` in a branch, so that other calls do not pass over them."""
+    return _branch(when, lambda: _sums.clear(sums, when), lambda: sums)
+
+
 def _same(tree: Tree) -> Tree:
     return tree
 

@@ -26,6 +26,7 @@ from jaccum._core.rules import Largest, ReduceOp
 from jaccum._core.sums import LeafSum
 from jaccum._optimizer import gate, keywords, lookahead
 from jaccum._optimizer import inner as _inner
+from jaccum._optimizer.calls import OfLoss
 from jaccum._optimizer.inner import Leaves
 from jaccum._optimizer.lazy import holds_lazy
 from jaccum._optimizer.state import WindowState, new_window
@@ -34,6 +35,7 @@ from jaccum._rows.buffer import is_buffer
 from jaccum._rows.updates import apply_updates
 
 Every = ArrayLike | Callable[[Array], ArrayLike]
+Divisor = Callable[[Array], Array]
 ShouldSkip = Callable[[PyTree, Array, PyTree], tuple[ArrayLike, object]]
 
 # The fields that only a closing call changes, once the gradient is added.
@@ -52,14 +54,16 @@ class Decision(NamedTuple):
     Attributes:
         ready: Whether the window closes.
         run: Whether it closes with some weight, so that the inner optimizer runs.
-        weight: The weight of all replicas' gradients.
+        weight: What the sum of all replicas' gradients is divided by.
         dropped: How many replicas dropped this call's gradient.
+        divisor: The loss's guard on its count, which `weight` has been through.
     """
 
     ready: Array
     run: Array
     weight: Array
     dropped: Array
+    divisor: Divisor | None
 
 
 def check_every(name: str, every: object) -> ArrayLike:
@@ -107,16 +111,32 @@ class Window:
             empty = empty._replace(sum=0)
         return new_window(empty, inner_state)
 
-    def check_loss(self, reduction: ReduceOp) -> None:
-        """Refuses the loss of a `train_step` that is not reduced like the window."""
-        if reduction is not self.reduction:
+    @property
+    def is_single(self) -> bool:
+        """Whether every call closes it."""
+        return (
+            not callable(self.every) and checks.on_host(self.every) and self.every == 1
+        )
+
+    def check_loss(self, loss: OfLoss) -> None:
+        """Refuses the loss of a `train_step` that this window cannot add up."""
+        if loss.is_read and self.is_single:
+            return
+        if loss.obstacle:
+            raise ValueError(loss.obstacle)
+        ours, theirs = self.reduction.value, loss.reduction.value
+        if loss.reduction is not self.reduction:
             raise ValueError(
-                f"The loss is a {reduction.value}, but the window takes the "
-                f"{self.reduction.value} of its calls, which is not the big batch's "
-                f"gradient. Pass reduction={reduction.value!r} to `accumulate`, or "
-                f"reduction={self.reduction.value!r} to `reduce_loss` (for a scalar "
-                "loss, to `train_step`)."
+                f"The loss is a {theirs} over rows, but the window takes the {ours} of "
+                "its calls, which is not the big batch's gradient. Pass "
+                f'reduction="{theirs}" to `accumulate`. If the {ours} of the calls\' '
+                f'losses is meant, pass reduction="{ours}" to `train_step`, and to any '
+                "`reduce_loss`."
             )
+
+    def total_weight(self, state: WindowState) -> Array:
+        """That of all replicas' open windows."""
+        return self._total([state.grad_weight], state)[0]
 
     def leaves(self, state: WindowState, params: object, *grads: object) -> Leaves:
         """Reads the masks, and refuses a state that was made with other ones."""
@@ -225,6 +245,7 @@ class Window:
         value: Array | None,
         extra_args: dict[str, object],
         flush: Array,
+        divisor: Divisor | None,
     ) -> tuple[PyTree, WindowState]:
         """optax's `update`: returns the updates, which are zeros on an idle call."""
         old, offered = fetch(state), on_device(offered)
@@ -233,8 +254,8 @@ class Window:
         # The gate chooses when to add dense gradients. Rows are added in place, now.
         dense, rows = _partition(offered.grads, lambda _, x: not slices.is_sparse(x))
         new = self.add(old, offered._replace(grads=rows), value)
-        _, weight = accumulator.admit(old.accumulator, offered)
-        decision = self._agree(old, new, flush)
+        *_, factor = accumulator.admit(old.accumulator, offered)
+        decision = self._agree(old, new, flush, divisor)
 
         def close(sums: object) -> tuple[PyTree, PyTree]:
             total, valued = _sums.over_replicas(sums, self.axes), value is not None
@@ -242,7 +263,7 @@ class Window:
 
         updates, sums, kept = gate.emit(
             decision.run,
-            lambda sums: _sums.add(sums, dense, weight),
+            lambda sums: _sums.add(sums, dense, factor),
             lambda sums: self._divide(sums, decision),
             close,
             new.grad_sum,
@@ -262,6 +283,8 @@ class Window:
         join: Callable[[object], object],
         flush: ArrayLike,
         extra_args: dict[str, object],
+        divisor: Divisor | None,
+        vanishes: bool,
     ) -> tuple[PyTree, WindowState]:
         """Ends a call that has added to `old`, and updates `params` if it closes.
 
@@ -275,8 +298,10 @@ class Window:
             join: Makes one sum of all replicas' sums.
             flush: Whether to close the window, however full it is.
             extra_args: The caller's keywords for the inner optimizer.
+            divisor: From the total weight, what the sum is divided by.
+            vanishes: Whether a window of weight 0 is sure to hold zeros.
         """
-        decision = self._agree(fetch(old), new, flush)
+        decision = self._agree(fetch(old), new, flush, divisor)
         moving = leaves.replace_untrained(params, lambda _: None)
 
         def close(total: object) -> PyTree:
@@ -298,6 +323,8 @@ class Window:
             new.grad_sum,
             (moving, _closing_fields(new)),
         )
+        if not vanishes:
+            sums = gate.discard(decision.ready & ~decision.run, sums)
         return moved, _end_call(new._replace(grad_sum=sums, **kept), decision, old)
 
     def _total(self, scalars: Sequence[ArrayLike], state: WindowState) -> list[Array]:
@@ -308,7 +335,13 @@ class Window:
             scalars = list(_sums.over_leading_axis(jnp.stack(rows, 1)))
         return mapped.psum_scalars(list(scalars), like.dtype, bound)
 
-    def _agree(self, old: WindowState, new: WindowState, flush: ArrayLike) -> Decision:
+    def _agree(
+        self,
+        old: WindowState,
+        new: WindowState,
+        flush: ArrayLike,
+        divisor: Divisor | None,
+    ) -> Decision:
         every = self.every
         if callable(every):
             every = check_every("every(step)", every(old.global_step))
@@ -319,7 +352,13 @@ class Window:
             [surplus, flush, new.grad_weight, dropped], new
         )
         ready = (surplus >= 0) | (flushes > 0)
-        return Decision(ready, ready & (weight > 0), weight, dropped.astype(jnp.int32))
+        return Decision(
+            ready,
+            ready & (weight > 0),
+            divisor(weight) if divisor else weight,
+            dropped.astype(jnp.int32),
+            divisor,
+        )
 
     def _divide(self, sums: Tree, decision: Decision) -> Tree:
         """Finishes the dense sums of a closing window, which keep their types."""
@@ -356,6 +395,9 @@ class Window:
         )
         values = [state.value_sum, state.value_weight]
         value_sum, value_weight = self._total(values, state)
+        value_weight = (
+            decision.divisor(value_weight) if decision.divisor else value_weight
+        )
         value = _sums.finish(value_sum, value_weight, self.reduction)
         updates, inner_state = keywords.update(
             self.inner,
@@ -404,9 +446,11 @@ def fetch(state: WindowState) -> WindowState:
 
 
 def _end_call(state: WindowState, decision: Decision, like: WindowState) -> WindowState:
-    """Ends a call. A window of weight 0 holds nothing but its count."""
-    count, weight = _sums.clear((state.grad_count, state.grad_weight), decision.ready)
+    """Ends a call. A window of weight 0 has not run `_close`, which clears the value."""
+    scalars = state.grad_count, state.grad_weight, state.value_sum
+    count, weight, value_sum = _sums.clear(scalars, decision.ready)
     state = state._replace(
+        value_sum=value_sum,
         grad_count=count,
         grad_weight=weight,
         updated=decision.run,

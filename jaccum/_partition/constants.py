@@ -39,12 +39,20 @@ class _Means:
         before = list(self._before(node))
         counts = {self._total, *(n for step in (node, *before) for n in _entries(step))}
         for after in self._after(x, 0):
-            factors = [pair for step in (*after, *before) for pair in self._factors(step)]
+            factors = [
+                pair for step in (*after, *before) for pair in self._factors(step)
+            ]
             if any(self._is_count(y, sign) for y, sign in factors):
                 continue
             literals = ((y, sign) for f, sign in factors for y in self._literals(f))
             for y, sign in literals:
-                if any(math.isclose((y.number or 0) * n ** (sign > 0), n ** (sign < 0), rel_tol=1e-6) for n in counts if n > 1):
+                if any(
+                    math.isclose(
+                        (y.number or 0) * n ** (sign > 0), n ** (sign < 0), rel_tol=1e-6
+                    )
+                    for n in counts
+                    if n > 1
+                ):
                     y.exponent = -sign
                     break
 
@@ -67,7 +75,9 @@ class _Means:
         if node.name == "div":
             yield node.inputs[1], -1
         if node.name == "mul":
-            made = (x for x in node.inputs if self._is_reciprocal(x) or self._literals(x))
+            made = (
+                x for x in node.inputs if self._is_reciprocal(x) or self._literals(x)
+            )
             yield from ((x, 1) for x in made)
 
     def _is_reciprocal(self, x: Value) -> bool:
@@ -80,14 +90,18 @@ class _Means:
         if not readers or depth > 16:
             yield []
         for node in readers[: 4 if depth < 4 else depth <= 16]:
-            yield from ([node, *rest] for rest in self._after(node.outputs[0], depth + 1))
+            yield from (
+                [node, *rest] for rest in self._after(node.outputs[0], depth + 1)
+            )
 
     def _before(self, node: Node) -> Iterator[Node]:
         """The linear operations, within a row, that end in `node`."""
         while rows := [x for x in node.inputs if x.fact.rows and x in self._makers]:
             x = max(rows, key=lambda x: x.fact.trained)
             node = self._makers[x]
-            if len(node.inputs) > 2 or not any(_passes_on(node, y) for y in node.inputs):
+            if len(node.inputs) > 2 or not any(
+                _passes_on(node, y) for y in node.inputs
+            ):
                 return
             if node.name in ("add", "sub", *layouts.PRODUCTS[1:]):
                 return
@@ -107,5 +121,7 @@ def _entries(node: Node) -> Iterator[int]:
     scan = jaxprs.as_scan(node.eqn) if node.bodies else None
     for inner in graph.walk([node]):
         if inner.name in ("reduce_sum", "dot_general") and inner.total:
-            size = math.prod(inner.inputs[0].shape) * (scan.options["length"] if scan else 1)
+            size = math.prod(inner.inputs[0].shape) * (
+                scan.options["length"] if scan else 1
+            )
             yield from (size, size // max(math.prod(inner.outputs[0].shape), 1))

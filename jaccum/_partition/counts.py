@@ -13,7 +13,14 @@ from jaccum._partition.graph import COPY, Node, Value
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "transpose")
 _TINY = 1e-6
 # For a comparison of a count with 0, its result if the count is positive.
-_IF_POSITIVE = {"eq": False, "ge": True, "gt": True, "le": False, "lt": False, "ne": True}
+_IF_POSITIVE = {
+    "eq": False,
+    "ge": True,
+    "gt": True,
+    "le": False,
+    "lt": False,
+    "ne": True,
+}
 _MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt"}
 
 
@@ -79,7 +86,9 @@ class Counts:
                 key = id(x.constant)
             elif node and _is_copy(node):
                 return self.key(node.inputs[0], depth)
-            elif node and depth and not (node.bodies or node.members or node.has_effects):
+            elif (
+                node and depth and not (node.bodies or node.members or node.has_effects)
+            ):
                 given = (self.key(y, depth - 1) for y in node.inputs)
                 key = node.name, str(node.eqn.params), node.outputs.index(x), *given
             self._keys[x] = self._numbers.setdefault(key, len(self._numbers))
@@ -199,5 +208,11 @@ def _keeps_values(node: Node) -> bool:
         return _is_copy(node)
     if node.name == "convert_element_type":
         (x,), (out,) = node.inputs, node.outputs
-        return out.is_inexact or not (x.is_inexact or out.aval.dtype == jnp.bool_) or x.aval.dtype == out.aval.dtype
-    return not node.members and (node.name in _MOVES or primitives.is_identity(node.eqn))
+        return (
+            out.is_inexact
+            or not (x.is_inexact or out.aval.dtype == jnp.bool_)
+            or x.aval.dtype == out.aval.dtype
+        )
+    return not node.members and (
+        node.name in _MOVES or primitives.is_identity(node.eqn)
+    )

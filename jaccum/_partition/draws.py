@@ -23,7 +23,9 @@ def is_counted(node: Node, shape: Sequence[int]) -> bool:
     )
 
 
-def at(node: Node, key: Array, whole: Sequence[int], positions: Sequence[Array]) -> Array:
+def at(
+    node: Node, key: Array, whole: Sequence[int], positions: Sequence[Array]
+) -> Array:
     """The entries at some `positions` along each axis of a draw of the shape `whole`.
 
     For dropout from a key that is closed over, that takes the temporaries of Flax's WMT

@@ -165,7 +165,15 @@ class _Reader:
         return self._tests.setdefault(x, test[1])
 
     def _obstacle(self, reason: str, path: Sequence[Equation]) -> _Form:
-        return frozenset({Obstacle(next(self._order), reason, jaxprs.location(*path or self._last_path()))})
+        return frozenset(
+            {
+                Obstacle(
+                    next(self._order),
+                    reason,
+                    jaxprs.location(*path or self._last_path()),
+                )
+            }
+        )
 
     def _form(self, x: Value) -> _Form:
         if x in self._forms:
@@ -176,7 +184,10 @@ class _Reader:
 
     def _node(self, node: Node) -> None:
         given = list(map(self._form, node.inputs))
-        if any(x.exponent is None or twins.is_irregular(x) for x in (*node.inputs, *node.outputs)):
+        if any(
+            x.exponent is None or twins.is_irregular(x)
+            for x in (*node.inputs, *node.outputs)
+        ):
             found = [flow.union(given) | self._obstacle(_SIZE, node.path)]
         elif node.name == COPY:
             found = given
@@ -220,18 +231,25 @@ class _Reader:
         form = self._plain(node, [form for y, form in pairs if not y.fact.summed])
         if not x.fact.summed or form != {_SHARED}:
             return form
-        return flow.union(form for y, form in pairs if y.fact.summed) | {Term("sum", -1)}
+        return flow.union(form for y, form in pairs if y.fact.summed) | {
+            Term("sum", -1)
+        }
 
     def _primitive(self, node: Node, given: list[_Form]) -> _Form:
         operands = zip(node.operands, given, strict=True)
-        given = [_with_kind(x, "shared", "rows") if y.fact.rows else x for y, x in operands]
+        given = [
+            _with_kind(x, "shared", "rows") if y.fact.rows else x for y, x in operands
+        ]
         out = node.outputs[0]
         if out.fact.positions:
             return self._positions(node, given)
         if node.name == "iota" and out.fact.rows and out.fact.rows.inner:
             if node.eqn.params["dimension"] == out.fact.rows.axis:
                 return self._obstacle(_SIZE, node.path)
-        if "indices_are_sorted" in node.eqn.params and layouts.own_column(node) is not None:
+        if (
+            "indices_are_sorted" in node.eqn.params
+            and layouts.own_column(node) is not None
+        ):
             if len(node.operands[1].fact.positions) == 1:
                 given[1] -= {Term("positions")}
         form = self._linear(node, given)
@@ -252,7 +270,12 @@ class _Reader:
         if name == "select_n" and (test := self._test(node.inputs[0])) is not None:
             return given[1 + test]
         added = {*layouts.addends(node)}
-        if not added or not (node.outputs[0].is_inexact or flow.union(given) <= _PLAIN or name != "convert_element_type" or not node.inputs[0].is_inexact):
+        if not added or not (
+            node.outputs[0].is_inexact
+            or flow.union(given) <= _PLAIN
+            or name != "convert_element_type"
+            or not node.inputs[0].is_inexact
+        ):
             return self._plain(node, given)
         pairs = list(zip(node.operands, given, strict=True))
         others = self._plain(node, [form for x, form in pairs if x not in added])
@@ -263,7 +286,10 @@ class _Reader:
             for i, (x, own) in enumerate(pairs):
                 if x in added and own == {_SHARED} and not x.fact.summed:
                     if self._depth:
-                        return self._obstacle("adds a term that reads no row, in a loop or a branch,", node.path)
+                        return self._obstacle(
+                            "adds a term that reads no row, in a loop or a branch,",
+                            node.path,
+                        )
                     self._penalties.add((node, i))
         return form
 
@@ -277,8 +303,12 @@ class _Reader:
         if len(form) == 1 and isinstance(term := next(iter(form)), Term):
             if term.kind in ("shared", "rows") and term.count is None:
                 return frozenset({term._replace(exponent=-term.exponent)})
-        if divisor.fact.trained and any(isinstance(x, Term) and x.kind == "sum" for x in form):
-            return self._obstacle("divides by weights that depend on the parameters", node.path)
+        if divisor.fact.trained and any(
+            isinstance(x, Term) and x.kind == "sum" for x in form
+        ):
+            return self._obstacle(
+                "divides by weights that depend on the parameters", node.path
+            )
         return self._plain(node, [form])
 
     def _product(self, node: Node, left: _Form, right: _Form) -> _Form:
@@ -297,7 +327,9 @@ class _Reader:
                     count = b.count if a.count is None else a.count
                     yield Term(kinds.pop(), a.exponent + b.exponent, count)
 
-        return frozenset([*(x for x in left | right if isinstance(x, Obstacle)), *products()])
+        return frozenset(
+            [*(x for x in left | right if isinstance(x, Obstacle)), *products()]
+        )
 
     def _enter(self, node: Node, given: list[_Form]) -> list[_Form]:
         self._depth += 1
@@ -315,7 +347,9 @@ class _Reader:
                 return [form] * count
             is_quantizing = any(x.fact.record for x in node.inputs)
             if linearity.NONLINEAR in node.linearity and not is_quantizing:
-                return [self._obstacle("has a backward rule that is not linear", node.path)] * count
+                return [
+                    self._obstacle("has a backward rule that is not linear", node.path)
+                ] * count
             return self._body(node.bodies[0], given, node.inputs)
         if node.name == "cond" and node.inputs[0] in self._tests:
             branch = node.bodies[self._tests[node.inputs[0]]]
@@ -323,7 +357,10 @@ class _Reader:
         if node.name == "cond":
             index = self._plain(node, given[:1]) - {_SHARED}
             branches = [self._body(x, given[1:], node.inputs[1:]) for x in node.bodies]
-            return [self._either(node, x, own) | index for x, *own in zip(node.outputs, *branches, strict=True)]
+            return [
+                self._either(node, x, own) | index
+                for x, *own in zip(node.outputs, *branches, strict=True)
+            ]
         if jaxprs.remat_options(node.eqn):
             return self._body(node.bodies[0], given, node.inputs)
         return self._loop(node, given)
@@ -331,13 +368,18 @@ class _Reader:
     def _either(self, node: Node, x: Value, forms: Sequence[_Form]) -> _Form:
         form = flow.union(forms)
         if {_SHARED} in forms and not form <= _PLAIN and x.fact.is_shared:
-            return self._obstacle("adds a term that reads no row, in a loop or a branch,", node.path)
+            return self._obstacle(
+                "adds a term that reads no row, in a loop or a branch,", node.path
+            )
         return form
 
     def _loop(self, node: Node, given: list[_Form]) -> list[_Form]:
         scan, body = jaxprs.as_scan(node.eqn), node.bodies[-1]
         inputs, given = node.inputs[-len(body.inputs) :], given[:]
-        tested, given = given[: len(given) - len(inputs)], given[len(given) - len(inputs) :]
+        tested, given = (
+            given[: len(given) - len(inputs)],
+            given[len(given) - len(inputs) :],
+        )
         count = scan.num_carry if scan else len(node.outputs)
         first = scan.num_consts if scan else len(inputs) - count
 
@@ -353,12 +395,16 @@ class _Reader:
             goes_on = self._body(node.bodies[0], [*tested, *found], ())
             return [x | self._plain(node, goes_on) - {_SHARED} for x in found]
         twin = node.twin and jaxprs.as_scan(node.twin.eqn)
-        is_map = any(x.fact.rows and not x.fact.rows.axis for x in node.operands[first + count :])
+        is_map = any(
+            x.fact.rows and not x.fact.rows.axis for x in node.operands[first + count :]
+        )
         if twin and twin.options["length"] != scan.options["length"] and not is_map:
             return [self._obstacle(_SIZE, node.path)] * len(found)
         return found
 
-    def _body(self, body: Graph, given: Sequence[_Form], same: Sequence[Value]) -> list[_Form]:
+    def _body(
+        self, body: Graph, given: Sequence[_Form], same: Sequence[Value]
+    ) -> list[_Form]:
         """The body's first inputs are the `same` as these values outside it."""
         self._forms.update(zip(body.inputs, given, strict=True))
         for x, own in zip(same, body.inputs, strict=False):
@@ -376,7 +422,8 @@ def _copy(x: Value, own: Value) -> Node:
 
 def _with_kind(form: _Form, old: str, new: Literal["rows", "sum"]) -> _Form:
     return frozenset(
-        x._replace(kind=new) if isinstance(x, Term) and x.kind == old else x for x in form
+        x._replace(kind=new) if isinstance(x, Term) and x.kind == old else x
+        for x in form
     )
 
 

@@ -100,7 +100,9 @@ class Partition:
         copies = list(map(self._by_rows, inputs))
         is_proved = self._prove(node, copies)
         if not is_proved and (body := self._in_parts(node)) is not None:
-            self._renamed.update(zip(node.outputs, self._inline(body, inputs), strict=True))
+            self._renamed.update(
+                zip(node.outputs, self._inline(body, inputs), strict=True)
+            )
             return None
         # Another replica's rows are not in the original, but they would be meant.
         if not is_proved and copies != inputs and not self._are_replicas:
@@ -115,7 +117,9 @@ class Partition:
         if node.total:
             return self._add(node, Kind.BY_ROW)
         is_whole = any(self.kind(x) is Kind.WHOLE for x in node.inputs)
-        return self._add(node, Kind.WHOLE if is_whole or node.has_effects else Kind.SHARED)
+        return self._add(
+            node, Kind.WHOLE if is_whole or node.has_effects else Kind.SHARED
+        )
 
     def _prove(self, node: Node, inputs: list[Value]) -> bool:
         changes = dict(zip(node.inputs, inputs, strict=True))
@@ -129,7 +133,9 @@ class Partition:
         self.kinds[node] = kind
         self.makers.update(dict.fromkeys(node.outputs, node))
         if kind is Kind.BY_ROW:
-            self._layouts.update({x.shape: x.fact.rows for x in node.outputs if x.fact.rows})
+            self._layouts.update(
+                {x.shape: x.fact.rows for x in node.outputs if x.fact.rows}
+            )
         elif node.name != COPY and any(
             x.fact.rows or x in self._rearranged for x in node.inputs
         ):
@@ -175,7 +181,9 @@ class Partition:
         for x in inputs if is_layer and self._resumes else ():
             if x in self._rearranged and x.shape[1:] and x.shape[0] > 1 and not x.hint:
                 axes = (a for a, n in enumerate(x.shape) if n and n % self.total == 0)
-                rows = next((Rows(self.total, a, None) for a in axes), Rows(x.shape[0], 0))
+                rows = next(
+                    (Rows(self.total, a, None) for a in axes), Rows(x.shape[0], 0)
+                )
                 x.hint = self._layouts.get(x.shape, rows).definite(x.shape)
                 self._proof.has_hinted = True
         if node.name == "div" and self.kind(inputs[0]) is Kind.WHOLE:

@@ -1,7 +1,6 @@
 """Gives every value of a graph its `Fact`, through loops, branches and custom rules."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -114,7 +113,9 @@ class Proof:
             is_sum = found[0] is layouts.SUMMED
             if is_sum and node.name == "scatter-add":
                 node.operands = [_once(node.operands[0]), *node.operands[1:]]
-            facts = [Fact(summed=True) if x is layouts.SUMMED else Fact(x) for x in found]
+            facts = [
+                Fact(summed=True) if x is layouts.SUMMED else Fact(x) for x in found
+            ]
         elif self.is_quantizing and node.name in _EXTREMES:
             facts = [Fact()]
         else:
@@ -180,7 +181,9 @@ class Proof:
             return None
         branches = zip(*(self.graph(x, given) for x in node.bodies), strict=True)
         values = zip(*(x.outputs for x in node.bodies), strict=True)
-        joined = (self._join(node, a, *b) for a, b in zip(values, branches, strict=True))
+        joined = (
+            self._join(node, a, *b) for a, b in zip(values, branches, strict=True)
+        )
         return [x._replace(trained=x.trained or index.trained) for x in joined]
 
     def _loop(
@@ -196,7 +199,11 @@ class Proof:
 
         def join(old: tuple[int, Fact], new: tuple[int, Fact]) -> tuple[int, Fact]:
             i, values = old[0], (first[old[0]], body.outputs[old[0]])
-            return old if old[1].mixed_at else (i, self._join(node, values, old[1], new[1]))
+            return (
+                old
+                if old[1].mixed_at
+                else (i, self._join(node, values, old[1], new[1]))
+            )
 
         carry = list(enumerate(given[start : start + count]))
         return [x for _, x in flow.fixed_point(step, carry, join)]
@@ -228,7 +235,9 @@ class Proof:
         if (rows := layouts.common([x.fact.rows for x in taken])) is None:
             return None
         node.operands = [*consts, *taken]
-        inside = [x.fact._replace(rows=None, positions=frozenset()) for x in node.inputs]
+        inside = [
+            x.fact._replace(rows=None, positions=frozenset()) for x in node.inputs
+        ]
         found = self.graph(node.bodies[0], inside)
         if not all(x.is_shared for x in found):
             return None
@@ -276,8 +285,13 @@ class Proof:
             return node.path
         own, given = self._for_rule(node), [x.fact for x in node.inputs]
         given = [x._replace(active=False) for x in given]
-        varied, expected = tangents(node, active), list(map(definite, node.outputs, results))
-        floats = list(itertools.compress(expected, (x.is_inexact for x in node.outputs)))
+        varied, expected = (
+            tangents(node, active),
+            list(map(definite, node.outputs, results)),
+        )
+        floats = list(
+            itertools.compress(expected, (x.is_inexact for x in node.outputs))
+        )
         if node.name == "custom_jvp_call":
             found = own.graph(graphs[0], given + varied)
             expected += floats
@@ -330,7 +344,10 @@ def _shift(fact: Fact, by: int) -> Fact:
 def _fits(fact: Fact, like: Fact) -> bool:
     """Whether a value of `fact` may be taken for one that is `like`."""
     if fact.rows:
-        return like.rows is not None and layouts.common([like.rows, fact.rows]) == like.rows
+        return (
+            like.rows is not None
+            and layouts.common([like.rows, fact.rows]) == like.rows
+        )
     return like.summed >= fact.summed
 
 

@@ -54,7 +54,10 @@ def as_traced(node: Node, args: list[Array]) -> list[Array]:
     if node.name == "pvary":
         return mapped.vary(args, mapped.varying(node.outputs[0].aval))
     if any(_varies(x) for x in node.inputs):
-        args = [mapped.vary(y, mapped.varying(x.aval)) if _varies(x) else y for y, x in pairs]
+        args = [
+            mapped.vary(y, mapped.varying(x.aval)) if _varies(x) else y
+            for y, x in pairs
+        ]
     return jaxprs.bind(node.eqn, args)
 
 
@@ -160,7 +163,9 @@ class Replay:
         jaxprs.evaluate(nodes, env, self._step_in_body)
         facts = [*wanted, *(x.fact for x in body.outputs[len(wanted) :])]
         pairs = zip(body.outputs, facts, strict=True)
-        return [jnp.asarray(self.convert(jaxprs.read(env, x), x, fact)) for x, fact in pairs]
+        return [
+            jnp.asarray(self.convert(jaxprs.read(env, x), x, fact)) for x, fact in pairs
+        ]
 
     def convert(self, array: Array, x: Value, wanted: Fact) -> Array:
         """Takes this microbatch's part of a shared `x`, if rows or a sum are wanted."""
@@ -288,7 +293,9 @@ class Replay:
         options, xs = dict(scan.options), args[first + count :]
         options["length"] = len(xs[0]) if xs else options["length"]
 
-        def trip(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+        def trip(
+            carry: list[Array], xs: list[Array]
+        ) -> tuple[list[Array], list[Array]]:
             given = [*args[:first], *carry, *xs]
             results = vary(self.call(node.bodies[0], given, facts[:count]))
             return results[:count], results[count:]
@@ -301,7 +308,9 @@ class Replay:
         fields = {k: x for k, x in vars(self).items() if k not in ("ids", "once")}
         return lambda ids: Replay(ids=ids, **fields)
 
-    def _primitive(self, node: Node, args: list[Array], rows: Rows | None) -> list[Array]:
+    def _primitive(
+        self, node: Node, args: list[Array], rows: Rows | None
+    ) -> list[Array]:
         params, changes = node.eqn.params, dict[str, object]()
         if "indices_are_sorted" in params and node.operands[1].fact.rows:
             changes["indices_are_sorted"] = False  # Rows may come in any order.
@@ -328,7 +337,9 @@ class Replay:
         inner, ids = rows.inner or 1, arrays.replicate(ids)
         outer = x.shape[rows.axis] // (rows.total * inner)
         starts = jnp.arange(outer, dtype=ids.dtype)[:, None] * total + ids[None]
-        return (starts.reshape(-1, 1) * inner + jnp.arange(inner, dtype=ids.dtype)[None]).ravel()
+        return (
+            starts.reshape(-1, 1) * inner + jnp.arange(inner, dtype=ids.dtype)[None]
+        ).ravel()
 
     def _total(self, rows: Rows) -> int:
         return self.batch.rows if self.batch else rows.total

@@ -30,7 +30,11 @@ def in_parts(node: Node, are_replicas: bool) -> Callable[[Array], Array] | None:
         strides, (x,), (out,) = node.eqn.params["strides"], node.inputs, node.outputs
         is_few = 4 * out.shape[rows.axis] <= x.shape[rows.axis] and out.nbytes
         is_plain = out.is_inexact and not (strides or arrays.explicit_sharding(x.aval))
-        return functools.partial(_slice_as_sum, node, rows) if is_few and is_plain else None
+        return (
+            functools.partial(_slice_as_sum, node, rows)
+            if is_few and is_plain
+            else None
+        )
     return None
 
 
@@ -79,7 +83,9 @@ def over_replicas(node: Node, args: list[Array], axes: Axes, own_share: bool) ->
             return mapped.concatenate(x, axes)
         every = mapped.concatenate(lax.stop_gradient(x), axes)
         every = mapped.vary(every, mapped.varying(x))
-        return lax.dynamic_update_slice_in_dim(every, x, lax.axis_index(axes) * len(x), 0)
+        return lax.dynamic_update_slice_in_dim(
+            every, x, lax.axis_index(axes) * len(x), 0
+        )
 
     if node.bodies:
         return _extreme(reduce, 0, *map(gather, args))

@@ -1,4 +1,4 @@
-"""`rowwise`: the caller's promise for code that "auto" cannot read."""
+"""`rowwise`: the caller's promise for code that cannot be read."""
 
 import contextlib
 from collections.abc import Generator
@@ -10,7 +10,7 @@ from jaccum._partition.graph import SCOPE
 
 @contextlib.contextmanager
 def rowwise() -> Generator[None]:
-    """Marks code that `reduction="auto"` runs in microbatches without reading it.
+    """Marks code that is to run in microbatches without being read.
 
     You promise that the code treats each row by itself, as an attention kernel or a
     mixture of experts without a capacity does, or accept that it does not. What leaves
@@ -26,7 +26,7 @@ def rowwise() -> Generator[None]:
         ...         order = jnp.argsort(rows)
         ...         squares = (w * rows[order] ** 2)[jnp.argsort(order)]
         ...     return squares.sum() / rows.sum()
-        >>> grad_fn = jaccum.value_and_grad(loss, microbatch_size=2, reduction="auto")
+        >>> grad_fn = jaccum.value_and_grad(loss, microbatch_size=2)
         >>> print(f"{grad_fn(jnp.ones(()), jnp.array([3.0, 1.0, 4.0]))[1]:.2f}")
         3.25
     """

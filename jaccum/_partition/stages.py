@@ -51,7 +51,9 @@ class Stages:
         self._stored = self._find_stored() if stores else {}
         if share is not None:
             self._drop_small_loops(share)
-        self.outside = {x: self.outside[x] for x in partition.kinds if x in self.outside}
+        self.outside = {
+            x: self.outside[x] for x in partition.kinds if x in self.outside
+        }
         self.exports: dict[Stage, list[Value]] = collections.defaultdict(list)
         wanted = self._read_outside().union(*self._stored.values())
         for node, stage in self.looped.items():
@@ -59,7 +61,11 @@ class Stages:
 
     def of(self, x: Value) -> Stage | None:
         """The loop that makes `x`."""
-        return self.looped.get(self.partition.makers[x]) if x in self.partition.makers else None
+        return (
+            self.looped.get(self.partition.makers[x])
+            if x in self.partition.makers
+            else None
+        )
 
     def body(
         self, stage: Stage, results: Iterable[Value], prints: bool
@@ -76,7 +82,10 @@ class Stages:
         )
 
     def _read_outside(self) -> set[Value]:
-        return {*self.partition.outputs, *(x for node in self.outside for x in node.inputs)}
+        return {
+            *self.partition.outputs,
+            *(x for node in self.outside for x in node.inputs),
+        }
 
     def _assign(self, looped: set[Node]) -> None:
         """Gives each node the first level at which its inputs are there."""
@@ -183,7 +192,12 @@ def activations(nodes: Iterable[Node]) -> int:
     for node in nodes:
         total += sum(x.nbytes for x in node.outputs)
         scan = jaxprs.as_scan(node.eqn) if node.bodies else None
-        inside = activations(x for body in node.bodies for x in body.nodes if x.total or any(y.fact.mixed_at for y in x.outputs))
+        inside = activations(
+            x
+            for body in node.bodies
+            for x in body.nodes
+            if x.total or any(y.fact.mixed_at for y in x.outputs)
+        )
         total += inside * (scan.options["length"] if scan else 1)
         total += activations(node.members)
     return total

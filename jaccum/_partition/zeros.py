@@ -36,7 +36,9 @@ class _Zeros:
                 found = self._nested(node, given)
             else:
                 found = [self._primitive(node, given)] * len(node.outputs)
-            self._zero.update(x for x, on in zip(node.outputs, found, strict=True) if on)
+            self._zero.update(
+                x for x, on in zip(node.outputs, found, strict=True) if on
+            )
         return self._zero
 
     def _primitive(self, node: Node, given: list[bool]) -> bool:
@@ -58,7 +60,9 @@ class _Zeros:
         return bool(added) and all(is_zero for x, is_zero in pairs if x in added)
 
     def _nested(self, node: Node, given: list[bool]) -> list[bool]:
-        if node.name == "custom_jvp_call" and jaxprs.comes_from(node.eqn, rules.__file__):
+        if node.name == "custom_jvp_call" and jaxprs.comes_from(
+            node.eqn, rules.__file__
+        ):
             return [any(given)]  # It is `reduce_loss`'s product.
         if node.name == "cond":
             branches = (_body(x, given[1:]) for x in node.bodies)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import optax
+from jax import Array
 
 from jaccum._base import arrays, checks
 from jaccum._base.types import PyTree, Tree
@@ -13,8 +14,8 @@ from jaccum._call.settings import Settings
 from jaccum._core import sums as _sums
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
-from jaccum._lower import dispatch
-from jaccum._optimizer import inner, keywords, lookahead
+from jaccum._lower import lower
+from jaccum._optimizer import calls, inner, keywords, lookahead
 from jaccum._optimizer.state import WindowState
 from jaccum._rows.updates import apply_updates
 from jaccum._step import mistakes, objective, trees
@@ -31,8 +32,15 @@ def step(
     args, kwargs = (model, *request.args), request.kwargs
     windows = checks.find(state, WindowState)
     settings = _with_maxima(request.settings, model, windows)
-    call = Call(dataclasses.replace(settings, in_window=bool(windows)), args, kwargs)
-    value, grads = dispatch.value_and_grad(call)
+    call, window = Call(settings, args, kwargs), None
+    if windows:  # `tx` wraps an `accumulate`, whose calls count by their weights.
+        before = (
+            None
+            if "weight" in request.tx_kwargs
+            else lambda: windows[0].accumulator.weight
+        )
+        window = lower.Window(None, False, before)
+    value, grads, weighing = lower.weighed_value_and_grad(call, window)
 
     loss, functions = (
         objective.loss_of(value),
@@ -40,17 +48,15 @@ def step(
     )
     offered: dict[str, object] = {"value": objective.scalar(loss)}
     offered |= {name: functions[name] for name in keywords.functions_needed(state)}
-    mistakes.warn_of_inner_windows(state, isinstance(loss, Loss))
-    if windows:  # `tx` wraps an `accumulate`, whose calls count by their weights.
-        if not isinstance(loss, Loss):
-            loss = Loss(loss, call.num_rows, settings.reduction)
-        offered |= {"weight": loss.weight} if loss.reduction is ReduceOp.MEAN else {}
-        offered |= {"_loss": loss}
+    told = None
+    if windows:
+        weight, told = _for_window(call, loss, weighing)
+        offered |= {"weight": weight} if told.reduction is ReduceOp.MEAN else {}
 
     old = trees.floats(request.revise(request.params, value))
     grads, given, start = arrays.on_device((grads, state, old))
     start = inner.like_gradients(start, grads, depth)
-    with mistakes.naming_a_foreign_state(tx, state, old):
+    with mistakes.naming_a_foreign_state(tx, state, old), calls.telling(told):
         updates, new_state = keywords.update(
             tx, grads, given, start, offered, request.tx_kwargs
         )
@@ -60,6 +66,24 @@ def step(
     if not all(map(arrays.is_on_device, held)):
         new_state = arrays.store_like(new_state, state)
     return trees.merge(request.params, new), new_state, value
+
+
+def _for_window(
+    call: Call, loss: Loss | Array, weighing: lower.Weighing | None
+) -> tuple[Array, calls.OfLoss]:
+    """A call's weight, and what else a window has to know of its loss."""
+    if weighing is None:
+        own = (
+            loss
+            if isinstance(loss, Loss)
+            else Loss(loss, call.num_rows, call.settings.reduction)
+        )
+        is_weighted = own is loss and own.reduction is ReduceOp.MEAN
+        return own.weight, calls.OfLoss(own.reduction, False, is_weighted)
+    reduction, weight, _, divisor, _, obstacle = weighing
+    return weight, calls.OfLoss(
+        reduction, True, reduction is ReduceOp.MEAN, divisor, obstacle
+    )
 
 
 def _with_maxima(

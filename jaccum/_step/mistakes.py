@@ -82,17 +82,6 @@ def refuse_evaluation_in_window(state: object, given: Collection[str]) -> None:
         )
 
 
-def warn_of_inner_windows(state: object, is_weighted: bool) -> None:
-    """Warns of what a window inside an optimizer cannot be given."""
-    wrappers = checks.find(state, (WindowState, *keywords.DROP_KEYWORDS))
-    wrappers = [x for x in wrappers if not isinstance(x, WindowState)]
-    if is_weighted and checks.find(wrappers, WindowState):
-        warn(
-            "`accumulate` is inside a wrapper that passes no keyword on, so every call "
-            "weighs 1, whatever its `Loss` weighs. Put `accumulate` outermost."
-        )
-
-
 def warn_of_trained_statistics(
     tx: optax.GradientTransformation,
     state: object,

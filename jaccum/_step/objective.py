@@ -12,7 +12,7 @@ from jaccum._base.types import Path, Tree
 from jaccum._call.call import Call
 from jaccum._call.settings import Settings
 from jaccum._core.loss import Loss
-from jaccum._lower import dispatch
+from jaccum._lower import lower
 from jaccum._rows.slices import densify
 from jaccum._step import trees
 
@@ -38,7 +38,7 @@ def functions(
     def evaluate(params: Tree) -> tuple[Array, Tree]:
         _check_leaves(params, model)
         given = trees.merge(model, params), *rest
-        value, grads = dispatch.value_and_grad(Call(settings, given, dict(kwargs)))
+        value, grads = lower.value_and_grad(Call(settings, given, dict(kwargs)))
         by_path = dict(jax.tree.leaves_with_path(densify(grads)))
 
         def gradient_of(path: Path, x: Array) -> Array:

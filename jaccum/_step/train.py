@@ -1,6 +1,7 @@
 """`train_step`: the loop over microbatches and the optimizer, as one compiled step."""
 
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 import jax
 import optax
@@ -8,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaccum import _api
 from jaccum._base import checks, mapped
-from jaccum._base.types import PyTree, Tree
+from jaccum._base.types import Path, PyTree, Tree
 from jaccum._call import call
 from jaccum._call.settings import Settings
 from jaccum._optimizer.api import Accumulating
@@ -28,12 +29,13 @@ def train_step(
 ) -> "TrainStep":
     """One compiled step that equals `value_and_grad`, `tx.update` and `apply_updates`.
 
-    If `tx` is from `accumulate`, the step passes each call's weight and value, adds the
-    gradient straight into the window's sum, does not differentiate frozen leaves, and
-    leaves the parameters untouched until the window closes. The loss and the window
-    must then both be means, or both sums. With `accumulate(axis_name=...)`, gradients
-    cross devices once per window: inside `pmap` or `shard_map`, or under plain `jit`
-    for an axis of the current mesh.
+    If `tx` is from `accumulate`, the step weighs each call by the count that its loss
+    divides by, adds the gradient straight into the window's sum, does not differentiate
+    frozen leaves, and leaves the parameters untouched until the window closes. The loss
+    must then be one mean over rows, or for `accumulate(reduction="sum")` a sum, and any
+    other is a `ValueError`. With `accumulate(axis_name=...)`, gradients cross devices
+    once per window: inside `pmap` or `shard_map`, or under plain `jit` for an axis of
+    the current mesh.
 
     The step also works inside your own `jit` and `scan`, and has these methods:
 
@@ -98,9 +100,19 @@ def update(
     tx: optax.GradientTransformation, state: PyTree, request: Request[Params]
 ) -> compiled.Result:
     """What one call computes."""
+    call.map_python_floats(_refuse_python_float, request.params)
     if isinstance(tx, Accumulating):
         return windowed.step(tx.window, state, request)
     return direct.step(tx, state, request)
+
+
+def _refuse_python_float(path: Path, x: float) -> NoReturn:
+    raise TypeError(
+        f"{checks.leaf_name('params', path)} is the Python float {x}, which `jax.grad` "
+        "would train, but for which the optimizer has no state. To train it, make it "
+        "an array, with `jnp.asarray`. If it is not trained, pass it in another "
+        "argument."
+    )
 
 
 def layout_for(

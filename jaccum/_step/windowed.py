@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaccum._base import checks, mapped
 from jaccum._base.types import Axes, Path, PyTree, Tree
@@ -19,9 +19,11 @@ from jaccum._core.accumulator import Offer
 from jaccum._core.loss import Loss
 from jaccum._core.rules import Largest, ReduceOp
 from jaccum._core.sums import LeafSum
-from jaccum._loop import parameters, placement
-from jaccum._lower import dispatch
-from jaccum._optimizer import inner, lookahead
+from jaccum._loop import placement
+from jaccum._loop.parameters import Parameter
+from jaccum._lower import lower, parameters
+from jaccum._lower import sums as _totals
+from jaccum._optimizer import calls, inner, lookahead
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.state import WindowState
 from jaccum._optimizer.window import Window
@@ -49,8 +51,6 @@ def step(
     frozen = [path in leaves.frozen for path in paths]
     totals = dict(jax.tree.leaves_with_path(opened.grad_sum, _sums.is_total))
     settings = _like_sums(request.settings, model, [totals.get(p) for p in paths])
-    if settings.is_auto:  # A plain scalar is taken for what the window takes.
-        settings = dataclasses.replace(settings, reduction=window.reduction)
     call = Call(settings, args, request.kwargs)
     current, unbound = call.replicas.mesh, call.replicas.unbound
     layout.check_replicas(state, current, unbound)
@@ -60,29 +60,48 @@ def step(
 
     # A gradient that may yet be dropped or weighed otherwise is not added in the loop.
     waits = window.should_skip or local_step is not None or weight is not None
-    dense = {p: x for p, x in totals.items() if not (waits or _sums.is_total(x))}
-    added = dispatch.add_to(call, trained, list(map(dense.get, paths)))
-    window.check_loss(added.loss.reduction)
-    if added.loss.reduction is ReduceOp.MEAN:
+    by_number = {i: totals[paths[x.leaf]] for i, x in enumerate(trained) if not waits}
+    added = _totals.Window(
+        trained,
+        call.replicas,
+        {i: x for i, x in by_number.items() if not _sums.is_total(x)},
+    )
+    before = None if weight is not None else lambda: window.total_weight(opened)
+    result, weighing = lower.add(
+        call, added, lower.Window(window.reduction, window.is_single, before)
+    )
+    reduction = weighing.reduction if weighing else added.loss.reduction
+    window.check_loss(calls.OfLoss(reduction, weighing is not None, True))
+    if reduction is ReduceOp.MEAN:
         accumulator.warn_of_overflow(opened.grad_sum)
-    structure = jax.tree.structure(model)
-    sums = trees.merge(opened.grad_sum, structure.unflatten(added.sums))
+    new_sums, grads = (
+        parameters.tree(call, trained, list(map(x.get, range(len(trained)))))
+        for x in (added.sums, added.grads)
+    )
 
     def accept(
-        own: WindowState, params: object, grads: object, weight: Array, value: Array
+        own: WindowState,
+        params: object,
+        grads: object,
+        weight: Array,
+        factor: Array,
+        value: Array,
     ) -> WindowState:
-        offered = Offer(align.align(own.grad_sum, grads), local_step, weight)
+        offered = Offer(
+            align.align(own.grad_sum, grads), local_step, weight, None, factor
+        )
         return window.add(own, window.check_skip(own, offered, params), value)
 
-    old = trees.floats(request.revise(request.params, added.value))
-    new, grads = opened._replace(grad_sum=sums), structure.unflatten(added.grads)
+    old = trees.floats(request.revise(request.params, result))
+    new = opened._replace(grad_sum=trees.merge(opened.grad_sum, new_sums))
     with (
         jax.sharding.use_abstract_mesh(current)
         if unbound
         else contextlib.nullcontext(),
         mistakes.naming_a_foreign_state(window.inner, state.inner_state, old),
     ):
-        scalars = _weight_and_value(added.loss, weight, value)
+        scalars = _own_scalars(call, added.loss, weighing, objective.loss_of(result))
+        scalars = _with_keywords(scalars, reduction, weight, value)
         new = layout.per_replica(accept, unbound, new, old, grads, *scalars)
         moved, new = window.apply(
             state,
@@ -92,30 +111,67 @@ def step(
             lambda sums: _join(sums, found, window.axes, unbound),
             False if flush is None else flush,
             extra_args,
+            weighing and weighing.divisor,
+            weighing is None or weighing.vanishes,
         )
     mistakes.warn_of_trained_statistics(
         window.inner, state.inner_state, old, leaves.frozen
     )
     params = trees.merge(request.params, moved)
-    return params, layout.keep_on_replicas(new, current, unbound), added.value
+    return params, layout.keep_on_replicas(new, current, unbound), result
 
 
-def _weight_and_value(
-    loss: Loss, weight: Array | None, value: Loss | Array | None
-) -> tuple[Array, Array]:
-    """What each replica adds to its window: its loss's own, or part of the caller's."""
-    is_mean, own = loss.reduction is ReduceOp.MEAN, jnp.asarray(loss.weight)
-    ones = jnp.ones_like(own)
-    weights = own if is_mean else ones  # A sum counts whatever it weighs.
+class _Scalars(NamedTuple):
+    """What each replica adds to its window. `factor` multiplies gradient and value."""
+
+    weight: Array
+    factor: Array
+    value: Array
+
+
+def _own_scalars(
+    call: Call, own: Loss, weighing: lower.Weighing | None, loss: Loss | Array
+) -> _Scalars:
+    weight = jnp.asarray(own.weight)
+    ones = jnp.ones_like(weight)
+    if weighing and not weighing.is_mean:  # The replicas have parts of one gradient.
+        share = ones / (weight.size * lax.axis_size(call.replicas.bound))
+        value = jnp.astype(objective.scalar(loss), weight.dtype) * share
+        if weighing.reduction is ReduceOp.SUM:
+            return _Scalars(ones, ones, value)
+        return _Scalars(weighing.weight * share, ones, value * weighing.weight)
+    if own.reduction is ReduceOp.SUM:  # It counts whatever it weighs.
+        return _Scalars(ones, ones, own.value)
+    return _Scalars(
+        weight, jnp.where(weight == 0, 1, weight) if weighing else weight, own.value
+    )
+
+
+def _with_keywords(
+    own: _Scalars, reduction: ReduceOp, weight: Array | None, value: Loss | Array | None
+) -> _Scalars:
+    """Gives each replica its part of the caller's `weight` and `value`."""
+    is_mean, dtype = reduction is ReduceOp.MEAN, own.weight.dtype
     if weight is not None:
-        checks.weight(weight, own.dtype)
-        share = rules.divide(own, own.sum()) if is_mean and own.ndim else ones
-        weights = jnp.astype(weight, own.dtype) * share
+        checks.weight(weight, dtype)
+        total = own.weight.sum()
+        share = (
+            rules.divide(own.weight, total)
+            if is_mean and own.weight.ndim
+            else jnp.ones_like(own.weight)
+        )
+        new = jnp.astype(weight, dtype) * share
+        own = _Scalars(
+            new,
+            jnp.where(own.weight == 0, new, new * rules.divide(own.factor, own.weight)),
+            own.value,
+        )
     if value is None:
-        return weights, loss.value
+        return own
     value = objective.scalar(value)
     checks.scalar("value", value, "the loss", jnp.floating, jnp.integer)
-    return weights, jnp.astype(value, own.dtype) * ones / (1 if is_mean else own.size)
+    part = rules.divide(own.weight, own.factor) / (1 if is_mean else own.weight.size)
+    return own._replace(value=jnp.astype(value, dtype) * part)
 
 
 def _like_sums(
@@ -125,14 +181,13 @@ def _like_sums(
     structure = jax.tree.structure(model)
     return dataclasses.replace(
         settings,
-        in_window=True,
         dtype=structure.unflatten(getattr(x, "dtype", None) for x in totals),
         keep_max=structure.unflatten(isinstance(x, Largest) for x in totals),
     )
 
 
 def _check_sums(
-    found: dict[Path, parameters.Parameter],
+    found: dict[Path, Parameter],
     totals: dict[Path, LeafSum],
     leaves: inner.Leaves,
     stacked: bool,
@@ -151,9 +206,7 @@ def _check_sums(
         )
 
 
-def _join(
-    sums: Tree, found: dict[Path, parameters.Parameter], axes: Axes, unbound: Axes
-) -> Tree:
+def _join(sums: Tree, found: dict[Path, Parameter], axes: Axes, unbound: Axes) -> Tree:
     """Makes one sum of the replicas' sums, laid out as its gradient has to be."""
 
     def join(path: Path, total: LeafSum) -> LeafSum:
