@@ -38,18 +38,15 @@ class Sweep:
         self._tables = {shared[x.position]: x.name for x in sums.params if x.sparse}
         self._pending: dict[Value, Gradient] = {}
         self._remaining = dict(passes.stages.outside)
+        self._reached: set[Value] = set()
         self.asked: list[PyTree] = []
         self.is_masked = False
 
     def run(self, values: Sequence[Value], objective: Objective) -> None:
-        partition, looped = self._passes.reading.partition, self._passes.stages.looped
-        nodes, _ = graph.needed(list(partition.kinds), values)
-        active = (
-            x for x in nodes if x in looped and any(y.fact.active for y in x.outputs)
-        )
-        last, *earlier = sorted({looped[x] for x in active}, reverse=True) or [
-            Stage(0, partition.total)
-        ]
+        partition, stages = self._passes.reading.partition, self._passes.stages
+        self._reached = graph.reached(list(partition.kinds), values)
+        found = sorted({*filter(None, map(stages.of, self._reached))}, reverse=True)
+        last, *earlier = found or [Stage(0, partition.total)]
         nodes = self._take_after(last.level)
         self._add(
             backward.pull_back(self._passes, nodes, self._tables, values, objective)
@@ -101,7 +98,7 @@ class Sweep:
             return
         reads = passes.stages.body(stage, seeded, prints=False)[1]
         others = [
-            x for x in reads if x.fact.active and x in passes.reading.partition.makers
+            x for x in reads if x in self._reached and x in passes.reading.partition.makers
         ]
         others.sort(key=lambda x: bool(x.fact.rows))
         masked = None if others else empty_rows.find(passes, self._counts, seeded)

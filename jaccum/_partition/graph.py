@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -288,7 +288,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 def needed(
     nodes: Sequence[Node],
     outputs: Iterable[Value],
-    known: Collection[Value] = (),
+    known: Container[Value] = (),
     keep: Callable[[Node], bool] = lambda _: False,
 ) -> tuple[list[Node], list[Value]]:
     """The nodes that make `outputs` or are to `keep`, and what they get from outside.
@@ -304,3 +304,12 @@ def needed(
             wanted.update(dict.fromkeys(node.inputs))
             found.append(node)
     return found[::-1], list(wanted)
+
+
+def reached(nodes: Sequence[Node], outputs: Iterable[Value]) -> set[Value]:
+    """The values that a cotangent of `outputs` may reach."""
+    found = {x for x in outputs if x.fact.active}
+    for node in reversed(nodes):
+        if not found.isdisjoint(node.outputs):
+            found.update(x for x in node.inputs if x.fact.active)
+    return found

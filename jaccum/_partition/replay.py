@@ -50,6 +50,8 @@ def as_traced(node: Node, args: list[Array]) -> list[Array]:
         return [env[x] for x in node.outputs]
     if node.name == COPY:
         return args
+    if node.bodies:  # A rule may index a NumPy constant, which a call used to hide.
+        args = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in args]
     pairs = zip(args, node.inputs, strict=True)
     if node.name == "pvary":
         return mapped.vary(args, mapped.varying(node.outputs[0].aval))

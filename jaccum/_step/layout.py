@@ -22,7 +22,8 @@ from jaccum._base.types import Axes, Path, PyTree, Tree
 from jaccum._base.versions import partitions
 from jaccum._core import sums as _sums
 from jaccum._jaxpr import localize
-from jaccum._loop import placement, replicas
+from jaccum._call import replicas
+from jaccum._loop import placement
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.lookahead import Trained
 from jaccum._optimizer.replicas import merge_replicas, open_window
