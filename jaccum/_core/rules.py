@@ -267,7 +267,7 @@ class Stack(Rule[Array, Array]):
         return lax.broadcast(arrays.full_like(like, 0), (self.count,))
 
     def add(self, total: Array, x: Array, weight: Array | None, index: Array) -> Array:
-        x = arrays.shard_like(x[None], total)
+        x = arrays.shard_like(jnp.asarray(x)[None], total)
         return lax.dynamic_update_slice_in_dim(total, x, index, 0)
 
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaccum._base import arrays, checks, mapped
 from jaccum._base.types import Shaped
 from jaccum._core import rules
-from jaccum._jaxpr import jaxprs, primitives, terms
+from jaccum._jaxpr import jaxprs, primitives
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
 from jaccum._jaxpr.terms import Route, Terms
 from jaccum._rows.slices import widen
@@ -145,7 +145,7 @@ class _Adder:
         routes = {
             i: route
             for i, x in enumerate(eqn.outvars)
-            if (route := found.only_route(x)) and terms.is_plain(eqn, route)
+            if (route := found.only_route(x)) and found.is_plain(eqn, route)
         }
         if not routes:
             return jaxprs.bind(eqn, inputs)

@@ -181,6 +181,12 @@ def in_scope(eqn: Equation, scope: str) -> bool:
     return scope in str(eqn.source_info.name_stack)
 
 
+def calls_function_in(eqn: Equation, filename: str) -> bool:
+    """Whether `eqn` is a custom rule's call of a function that that file defines."""
+    inner = parameters(eqn).get("call_jaxpr")
+    return inner is not None and filename in inner.jaxpr.debug_info.func_src_info
+
+
 @contextlib.contextmanager
 def context(eqn: Equation) -> Iterator[None]:
     """The mesh, the profiler's scope and the other settings that `eqn` had."""

@@ -118,6 +118,7 @@ class Terms:
         atoms = [*program.outputs, *(x for eqn in equations for x in eqn.invars)]
         self._uses = collections.Counter(jaxprs.variables(atoms))
         self._bodies = jaxprs.count_bodies(program)
+        self._meshes: dict[int, set[tuple[Hashable, ...]]] = {}
         self.routes: dict[Variable, list[Route]] = {}
         self.literals: list[tuple[Array, Route]] = []
         self.skipped: set[int] = set()
@@ -158,7 +159,7 @@ class Terms:
         self, eqn: Equation, route: Route
     ) -> list[tuple[Variable, Route]] | None:
         """The routes of the operands, if `eqn` only carries them towards the sum."""
-        if not eqn.invars or not is_plain(eqn, route):
+        if not eqn.invars or not self.is_plain(eqn, route):
             return None
         first = eqn.invars[0]
         if primitives.is_addition(eqn):
@@ -193,12 +194,15 @@ class Terms:
             return [(x.operand, route.part(x.starts, x.new_axis)) for x in blocks]
         return None
 
-
-def is_plain(eqn: Equation, route: Route) -> bool:
-    """Whether `eqn` works on arrays that are typed for the mesh of the sum."""
-    mesh = mapped.type_of(route.like).sharding.mesh
-    types = (getattr(x.aval, "sharding", None) for x in (*eqn.invars, *eqn.outvars))
-    return all(
-        x is None or x.mesh.empty or x.mesh.explicit_axes == mesh.explicit_axes
-        for x in types
-    )
+    def is_plain(self, eqn: Equation, route: Route) -> bool:
+        """Whether `eqn` works on arrays that are typed for the mesh of the sum."""
+        if id(eqn) not in self._meshes:
+            types = (
+                getattr(x.aval, "sharding", None) for x in (*eqn.invars, *eqn.outvars)
+            )
+            self._meshes[id(eqn)] = {
+                x.mesh.explicit_axes for x in types if x and not x.mesh.empty
+            }
+        return self._meshes[id(eqn)] <= {
+            mapped.type_of(route.like).sharding.mesh.explicit_axes
+        }

@@ -23,10 +23,18 @@ class Masked(NamedTuple):
     Attributes:
         masks: Each has rows.
         zero: The values that are zero wherever all of them are.
+        is_proved: Whether the loss's sums are among those. If not, they are only left
+            out where they are not finite, and so would spoil the whole batch's.
     """
 
     masks: list[Value]
     zero: set[Value]
+    is_proved: bool
+
+    def counts(self, rows: Array, sums: Sequence[Array]) -> Array:
+        """Whether a microbatch with these `counted_rows` and `sums` is to be added."""
+        finite = [jnp.isfinite(x).all() for x in sums if not self.is_proved]
+        return jnp.any(rows) | (jnp.stack(finite).all() if finite else False)
 
     def counted_rows(self, passes: Passes) -> Array:
         """For each row, whether it has an entry in any of the masks."""
@@ -44,7 +52,7 @@ class Masked(NamedTuple):
 def find(
     passes: Passes, counts: Sequence[Count], sums: Sequence[Value]
 ) -> Masked | None:
-    """The masks of `counts` and of a `Loss`, if they are proved to hide all of `sums`."""
+    """The masks of a `Loss`, and those of `counts` if they hide all of `sums`."""
     partition, loss = passes.reading.partition, passes.reading.values.loss
     reader = Counts(partition.makers)
 
@@ -66,16 +74,20 @@ def find(
     if not (masks and sums):
         return None
     zero = zeros.find(list(partition.kinds), masks, reader)
-    return Masked(masks, zero) if zero.issuperset(sums) else None
+    is_proved = zero.issuperset(sums)
+    return Masked(masks, zero, is_proved) if is_proved or any(weights) else None
 
 
-def marker(counted: Array | None) -> Output:
-    """Stands for the loss of a loop that is given its cotangents, and weighs 0 if empty."""
-    weight = (
-        jnp.ones((), jnp.float32) if counted is None else counted.astype(jnp.float32)
+def marker(masked: Masked | None, counted: Array | None) -> Output:
+    """Stands for the loss of a loop that is given its cotangents. If empty it weighs 0."""
+    one = jnp.ones((), jnp.float32)
+    found = output(
+        "", 0 * one, one if counted is None else counted.astype(one.dtype), "sum"
     )
-    is_masked = counted is not None
-    found = output("", jnp.zeros((), jnp.float32), weight, "sum")
+    if counted is None:
+        return dataclasses.replace(found, vanishes=True)
+    # With a total, the loop does not look for the empty ones first, which runs the model.
+    total = None if masked and masked.is_proved else one
     return dataclasses.replace(
-        found, is_loss=is_masked, may_be_empty=is_masked, vanishes=True
+        found, is_loss=True, may_be_empty=True, vanishes=True, total=total
     )

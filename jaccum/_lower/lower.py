@@ -139,7 +139,11 @@ def add(
             sweep, passes, window, isinstance(total, sums.Window)
         )._replace(obstacle=obstacle)
         asked, state = sweep.asked, None
-        if settings.skip_empty and any(x.counts for x in terms) and not sweep.is_masked:
+        if (
+            settings.skip_empty
+            and any(x.counts for x in terms)
+            and not sweep.has_skipped
+        ):
             warn.warn(
                 "`skip_empty` skips nothing, as the loss may count rows that its count "
                 "leaves out. Multiply the losses by the very mask whose sum they are "

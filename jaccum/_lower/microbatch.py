@@ -189,6 +189,16 @@ class Microbatch:
             found.append(array)
         return found
 
+    def once(self, x: Value, array: Array) -> Array:
+        """Of what all microbatches have alike, the loop's sum takes the first's."""
+        return self.replay.if_first(array) if x.fact.is_shared else array
+
+    def exported(self, x: Value, array: Array, vanishes: bool = False) -> Output:
+        """`x` as an output that the loop puts together again."""
+        rule = "concat" if x.fact.rows else "sum"
+        found = output("", self.once(x, array), jnp.zeros(()), rule)
+        return dataclasses.replace(found, vanishes=vanishes)
+
     def _enter(self, reading: Reading, x: Value, array: Array) -> Array:
         if x not in reading.partition.makers:
             return array
@@ -260,9 +270,3 @@ def _explaining(rows: int, reason: str) -> Iterator[None]:
             "traced, the last microbatch too."
         )
         raise
-
-
-def exported(x: Value, array: Array, vanishes: bool = False) -> Output:
-    """`x` as an output that the loop puts together again."""
-    found = output("", array, jnp.zeros(()), "concat" if x.fact.rows else "sum")
-    return dataclasses.replace(found, vanishes=vanishes)

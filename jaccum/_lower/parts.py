@@ -20,10 +20,10 @@ from jaccum._jaxpr import jaxprs
 from jaccum._loop.gradient import Combined, Others
 from jaccum._loop.results import Output, Result, output
 from jaccum._lower import empty_rows, own_results, parameters
-from jaccum._lower.microbatch import Microbatch, exported
+from jaccum._lower.microbatch import Microbatch
 from jaccum._lower.passes import Passes
 from jaccum._lower.sums import Sums
-from jaccum._partition import graph
+from jaccum._partition import arrange, graph
 from jaccum._partition.graph import COPY, Node, Value
 from jaccum._partition.means import Mean
 from jaccum._partition.partition import Kind
@@ -58,8 +58,23 @@ def _totals(passes: Passes, mean: Mean, before: Callable[[], Array] | None) -> T
         passes.make([mean.counts[0].total])
         count = passes.env[mean.counts[0].total].astype(dtype).reshape(())
     one = jnp.ones_like(count)
-    if before and mean.counts:  # A window drops a call whose weight is negative.
-        count = arrays.nan_if(count < 0, count)
+    if before:  # A window drops a call with a weight that is negative, or not finite.
+        loss = passes.reading.values.loss
+        passes.make(
+            weights := [x.weight for x in loss.terms if x.reduction == "mean"]
+            if is_loss(loss)
+            else []
+        )
+        given = [count] * bool(mean.counts) + [
+            jnp.astype(passes.read(x), dtype) for x in weights
+        ]
+        count = (
+            arrays.nan_if(
+                ~jnp.stack([(x >= 0) & (x < jnp.inf) for x in given]).all(), count
+            )
+            if given
+            else count
+        )
     if mean.guard is None:
         return Totals(count, one, count if before else _at_least_one(count))
     guarded = functools.partial(divisor, mean)
@@ -99,9 +114,7 @@ class _Term:
             and not (x in partition.mixed_at or x.has_effects or x.outputs[0].fact.rows)
         ]
         reads = graph.needed(self._nodes, [mean.value], self.replaced)[1]
-        self.sums = [
-            x for x in reads if x.fact.summed and partition.kind(x) is Kind.BY_ROW
-        ]
+        self.sums = [x for x in reads if partition.kind(x) is Kind.BY_ROW]
 
     def reads(self, values: Sequence[Value]) -> list[Value]:
         """What it needs from outside the loop, to make `values` as well as the loss."""
@@ -158,7 +171,7 @@ def add(
     reading, stages, call = passes.reading, passes.stages, passes.reading.call
     terms = [_Term(passes, x) for x in means]
     totals = [_totals(passes, x, before) for x in means]
-    summed = [x for term in terms for x in term.sums]
+    summed = [x for term in terms for x in term.sums if x.fact.summed]
     # Any looped value that the sums read is made again, and so is differentiated.
     stage = Stage(0, reading.partition.total)
     own_stage = max(filter(None, map(stages.of, summed)), default=stage)
@@ -167,7 +180,7 @@ def add(
     is_guarded = masked and (
         is_loss(reading.values.loss) or settings.skip_empty or settings.transform
     )
-    skips = bool(masked and settings.skip_empty)
+    skips = bool(masked and masked.is_proved and settings.skip_empty)
 
     heads = [[*x.sums, *[x.count] * bool(x.count)] for x in terms]
     reads = [
@@ -201,7 +214,6 @@ def add(
     all_rows = reading.batch.rows if reading.batch else reading.partition.total
 
     def body(microbatch: Microbatch) -> Result:
-        is_counted = jnp.any(microbatch[counted]) if counted else None
         loss, outputs = [], []
         for i, term in enumerate(terms):
             whole, env = Totals(*(microbatch[x] for x in slots[i])), microbatch.given()
@@ -230,10 +242,17 @@ def add(
                     strict=True,
                 )
             )
-            for x in term.sums if counted else ():
-                found[x] = jnp.where(is_counted, found[x], 0)
-            outputs += [] if i else [exported(x, found[x]) for x in wanted]
-            env |= {x: found[x] for x in term.sums}
+            is_counted = None
+            if masked and counted:
+                own_sums = {x: found[x] for x in term.sums if x.fact.summed}
+                is_counted = masked.counts(microbatch[counted], [*own_sums.values()])
+                found |= {x: jnp.where(is_counted, y, 0) for x, y in own_sums.items()}
+                count = count if masked.is_proved else jnp.where(is_counted, count, 0)
+            outputs += [] if i else [microbatch.exported(x, found[x]) for x in wanted]
+            env |= {
+                x: found[x] if x.fact.summed else arrange.restore(x, found[x])
+                for x in term.sums
+            }
             term.make(microbatch.replay, env, [term.mean.value])
             part = jnp.astype(jaxprs.read(env, term.mean.value), count.dtype)
             part = part * microbatch.replay.once if term.mean.is_penalty else part
@@ -252,7 +271,7 @@ def add(
     )
     combined = sums.run(built, Others())
     passes.keep(wanted, combined.aux[0])
-    vanishes = masked is not None or not any(x.counts for x in means)
+    vanishes = bool(masked and masked.is_proved) or not any(x.counts for x in means)
     return Added(combined, combined.aux[1], [x.count for x in totals], vanishes)
 
 
@@ -268,13 +287,13 @@ def _weighed(
     keeps = is_counted is None
     if mean.reduction is ReduceOp.SUM:
         return dataclasses.replace(
-            empty_rows.marker(is_counted), value=part, dtype=part.dtype
+            empty_rows.marker(None, is_counted), value=part, dtype=part.dtype
         )
     weight = _at_least_one(count)
     value = part * (whole.guard * _at_least_one(whole.count) / weight)
     if is_counted is not None:
         has_penalty = (whole.count == 0) & (mean.has_penalty and not in_window)
-        weight = jnp.where(is_counted | has_penalty | (not mean.counts), weight, 0)
+        weight = jnp.where(is_counted | has_penalty | (count != 0), weight, 0)
     found = output("", value, weight, "mean")
     return dataclasses.replace(
         found,

@@ -10,7 +10,7 @@ from jaccum._jaxpr import jaxprs
 from jaccum._loop import mapping
 from jaccum._loop.results import Result
 from jaccum._lower import trimming
-from jaccum._lower.microbatch import Microbatch, StageLoop, exported, own_ids
+from jaccum._lower.microbatch import Microbatch, StageLoop, own_ids
 from jaccum._lower.reading import Reading, Returned
 from jaccum._partition import arrange, graph, replay, rewrites
 from jaccum._partition.graph import COPY, CUSTOM, Node, Value
@@ -111,7 +111,9 @@ class Passes:
 
         def body(microbatch: Microbatch) -> Result:
             return Result(
-                None, list(map(exported, values, microbatch.run(values, prints))), []
+                None,
+                list(map(microbatch.exported, values, microbatch.run(values, prints))),
+                [],
             )
 
         # A gradient's own derivative is JAX's, which can be a Hessian-vector product.

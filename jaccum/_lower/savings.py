@@ -59,10 +59,11 @@ def _held(reading: Reading) -> Iterator[tuple[_Cause, int]]:
         cause = _cause(reading, node) or next(
             (causes[x] for x in node.inputs[::-1] if x in causes), None
         )
-        if node in stages.looped:
+        if kind is Kind.BY_ROW:
             yield from (
                 ((x.path, _KEYS), x.outputs[0].nbytes) for x in _whole_draws(node)
             )
+        if node in stages.looped:
             cause = of_stage.setdefault(stages.looped[node], cause) if cause else None
             continue
         if cause is None:

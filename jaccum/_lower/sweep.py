@@ -12,7 +12,7 @@ from jaccum._loop.gradient import Others
 from jaccum._loop.results import Result, Seed
 from jaccum._lower import backward, empty_rows, own_results
 from jaccum._lower.backward import Objective
-from jaccum._lower.microbatch import Microbatch, exported
+from jaccum._lower.microbatch import Microbatch
 from jaccum._lower.passes import Passes
 from jaccum._lower.sums import Sums, plus
 from jaccum._partition import arrange, graph
@@ -40,7 +40,7 @@ class Sweep:
         self._remaining = dict(passes.stages.outside)
         self._reached: set[Value] = set()
         self.asked: list[PyTree] = []
-        self.is_masked = False
+        self.has_skipped = False
 
     def run(self, values: Sequence[Value], objective: Objective) -> None:
         partition, stages = self._passes.reading.partition, self._passes.stages
@@ -98,15 +98,17 @@ class Sweep:
             return
         reads = passes.stages.body(stage, seeded, prints=False)[1]
         others = [
-            x for x in reads if x in self._reached and x in passes.reading.partition.makers
+            x
+            for x in reads
+            if x in self._reached and x in passes.reading.partition.makers
         ]
         others.sort(key=lambda x: bool(x.fact.rows))
         masked = None if others else empty_rows.find(passes, self._counts, seeded)
         zero, skips = (
             masked.zero if masked else (),
-            bool(masked and call.settings.skip_empty),
+            bool(masked and masked.is_proved and call.settings.skip_empty),
         )
-        self.is_masked |= masked is not None
+        self.has_skipped |= skips
         passes.make(passes.stages.body(stage, passes.missing(stage), False)[1])
         prints = stage not in passes.printed
         passes.printed.add(stage)
@@ -122,21 +124,27 @@ class Sweep:
 
         def body(microbatch: Microbatch) -> Result:
             found = dict(zip(results, microbatch.run(results, prints), strict=True))
-            is_counted = jnp.any(microbatch[counted]) if counted else None
+            is_counted = (
+                masked.counts(microbatch[counted], [found[x] for x in seeded])
+                if masked and counted
+                else None
+            )
             seeds = [
-                Seed(found[x], microbatch[slot])
+                Seed(microbatch.once(x, found[x]), microbatch[slot])
                 for x, slot in zip(seeded, cotangents, strict=True)
             ]
-            for x in seeded if counted else ():
+            for x in () if is_counted is None else seeded:
                 found[x] = (
                     found[x] if x.fact.rows else jnp.where(is_counted, found[x], 0)
                 )
-            outputs = [exported(x, found[x], x in zero) for x in wanted]
+            outputs = [microbatch.exported(x, found[x], x in zero) for x in wanted]
             weight = (
                 found[counts[0]].reshape(()) if asked and counts else microbatch.rows
             )
             own, _ = own_results.of(call, microbatch, asked, jnp.float32(weight))
-            return Result(empty_rows.marker(is_counted), (outputs, own), [], seeds)
+            return Result(
+                empty_rows.marker(masked, is_counted), (outputs, own), [], seeds
+            )
 
         slots = [loop.slots[x] for x in others]
         positions = Others(

@@ -51,10 +51,10 @@ def add(call: Call, sums: Sums) -> PyTree:
         total = total.astype(arrays.at_least_float32(total.dtype))
         return Result(
             dataclasses.replace(
-                empty_rows.marker(counted), value=total, dtype=total.dtype
+                empty_rows.marker(None, counted), value=total, dtype=total.dtype
             ),
             outputs,
-            [],
+            inputs.state,
         )
 
     replicas = call.replicas._replace(mapped=(), axes=call.replicas.bound)
@@ -65,6 +65,7 @@ def add(call: Call, sums: Sums) -> PyTree:
         replicas,
         settings.optimize,
         can_retrace=True,
+        state_rules=[None] * len(call.inputs.state),
         transform=settings.transform
         and functools.partial(parameters.transform, call, sums.params),
     )

@@ -175,7 +175,7 @@ class Node:
         found = self.equations() if self.has_effects else ()
         inner = (x for x in found if not jaxprs.subprograms(x))
         return any(
-            not hasattr(effect, "name")  # A collective's has that of its axis.
+            type(effect).__name__ != "NamedAxisEffect"  # That is a collective's.
             for eqn in inner
             if jaxprs.name(eqn) not in PRINTS
             for effect in eqn.effects

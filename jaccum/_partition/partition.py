@@ -63,8 +63,8 @@ class Partition:
             x.fact = fact
         nodes = _live(program)
         self._sort(nodes, program.outputs)
-        self._proof.is_hinting = False
-        if self._proof.has_hinted:
+        while self._proof.has_hinted:
+            self._proof.has_hinted = False
             hints.spread(list(self.kinds))
             self._sort(nodes, program.outputs)
         for node in graph.walk(self.mixed_at):
@@ -175,8 +175,6 @@ class Partition:
 
     def _guess_rows(self, node: Node, inputs: Sequence[Value]) -> None:
         """Hints that microbatches resume at a layer, or that a count is of rows."""
-        if not self._proof.is_hinting:
-            return
         is_layer = node.name in layouts.PRODUCTS[1:] or bool(node.bodies)
         for x in inputs if is_layer and self._resumes else ():
             if x in self._rearranged and x.shape[1:] and x.shape[0] > 1 and not x.hint:
@@ -194,8 +192,12 @@ class Partition:
         while self.kind(x) is Kind.SHARED and x in self.makers and not x.fact.trained:
             node = self.makers[x]
             x = max(node.inputs, key=lambda x: (x in self.makers, x.nbytes), default=x)
-            if node.name == "reduce_sum" and x.shape[:1] == (self.total,):
-                x.hint, self._proof.has_hinted = x.hint or Rows(self.total, 0), True
+            if (
+                node.name == "reduce_sum"
+                and x.shape[:1] == (self.total,)
+                and not x.hint
+            ):
+                x.hint, self._proof.has_hinted = Rows(self.total, 0), True
             if x in node.outputs:
                 return
 

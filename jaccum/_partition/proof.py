@@ -37,8 +37,8 @@ class Proof:
 
     Attributes:
         twin_sizes: The rows of the trace and of its twin, if it has one.
-        is_hinting: Whether it is a first pass, which hopes that its hints will be met.
-        has_hinted: Whether it has noted a hint.
+        is_hinting: Whether it notes hints, and hopes that they will be met.
+        has_hinted: Whether it has noted a new one, so that it has to be run again.
         is_quantizing: Whether it reads a rule of a `keep_max` leaf, in which a maximum
             is each microbatch's own.
     """
@@ -95,8 +95,8 @@ class Proof:
         return None if node.has_effects else self._primitive(node)
 
     def _hint(self, x: Value, rows: Rows | None) -> None:
-        if self.is_hinting and rows and x.fact.is_shared:
-            x.hint, self.has_hinted = x.hint or rows, True
+        if self.is_hinting and rows and x.fact.is_shared and not x.hint:
+            x.hint, self.has_hinted = rows, True
 
     def _primitive(self, node: Node) -> list[Fact] | None:
         rows = next((x.fact.rows for x in node.inputs if x.fact.rows), None)
@@ -147,7 +147,11 @@ class Proof:
 
         def accepts(trial: Node) -> bool:
             for x, operand in zip(trial.inputs, trial.operands, strict=True):
-                if self.is_hinting and operand is not x and not x.is_inexact:
+                if (
+                    self.is_hinting
+                    and operand is not x
+                    and not (x.is_inexact or x.hint)
+                ):
                     operand.fact = operand.fact._replace(positions=positions.EVERY)
             return bool(layouts.follow(trial))
 

@@ -125,6 +125,13 @@ class Replay:
         total = self.batch.rows if self.batch else node.total
         return len(self.ids) / total if total else 1
 
+    def _ids(self) -> Array:
+        """Those of all its rows, on the current mesh: JAX draws under Auto axes."""
+        mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(self.ids).sharding.mesh
+        if own.empty or mesh.empty or own.explicit_axes == mesh.explicit_axes:
+            return arrays.replicate(self.ids)
+        return jax.sharding.reshard(self.ids, NamedSharding(mesh, jax.P()))
+
     def _fewer(self, size: int, rows: Rows) -> int:
         return int(size) * len(self.ids) // rows.total
 
@@ -178,7 +185,7 @@ class Replay:
         array = jnp.asarray(array)
         if wanted.rows:
             rows = wanted.rows.definite(x.shape)
-            own = self._positions(x, rows, self.ids % rows.total, rows.total)
+            own = self._positions(x, rows, self._ids() % rows.total, rows.total)
             whole = arrays.replicate(array, rows.axis)
             taken = jnp.take(whole, own, rows.axis, mode="clip")
             return self.place(taken, x, has_rows=True)
@@ -186,8 +193,11 @@ class Replay:
             return array
         if self.once is not None:
             return (array * self.once.astype(array.dtype)).astype(array.dtype)
-        is_first = jnp.any(arrays.replicate(self.ids) == 0)
-        return jnp.where(is_first, array, jnp.zeros_like(array))
+        return self.if_first(array)
+
+    def if_first(self, x: Array) -> Array:
+        """`x` in the first microbatch, and zeros in all others."""
+        return jnp.where(jnp.any(self._ids() == 0), x, jnp.zeros_like(x))
 
     @contextlib.contextmanager
     def _context(self, node: Node) -> Iterator[None]:
@@ -336,7 +346,7 @@ class Replay:
 
     def _positions(self, x: Value, rows: Rows, ids: Array, total: int) -> Array:
         """Where the entries of the rows `ids` lie, along an axis of `total` rows."""
-        inner, ids = rows.inner or 1, arrays.replicate(ids)
+        inner = rows.inner or 1
         outer = x.shape[rows.axis] // (rows.total * inner)
         starts = jnp.arange(outer, dtype=ids.dtype)[:, None] * total + ids[None]
         return (
@@ -347,20 +357,24 @@ class Replay:
         return self.batch.rows if self.batch else rows.total
 
     def _iota(self, x: Value, rows: Rows) -> Array:
-        own = self._positions(x, rows, self.ids, self._total(rows)).astype(x.aval.dtype)
+        own = self._positions(x, rows, self._ids(), self._total(rows)).astype(
+            x.aval.dtype
+        )
         return self.place(lax.broadcast_in_dim(own, self.shape(x), (rows.axis,)), x)
 
     def _draw(self, node: Node, key: Array, rows: Rows | None) -> Array:
         """This microbatch's random numbers: new ones, or its rows of the batch's."""
         (x,), full = node.outputs, node.full or node
         if node.name == "random_bits" and node.inputs[0].fact.keyed and rows:
-            own = self.fold_in(key, arrays.replicate(self.ids)[0])
+            own = self.fold_in(key, self._ids()[0])
             return self._bind(node, [own], shape=self.shape(x)[key.ndim :])[0]
         shape = list(full.outputs[0].shape)
         sizes = zip(x.shape, shape, strict=True)
         positions = [jnp.arange(n) + (m - n) * self.cuts_start for n, m in sizes]
         if rows:
-            positions[rows.axis] = self._positions(x, rows, self.ids, self._total(rows))
+            positions[rows.axis] = self._positions(
+                x, rows, self._ids(), self._total(rows)
+            )
             shape[rows.axis] = shape[rows.axis] // rows.total * self._total(rows)
         if draws.is_counted(full, shape):
             return self.place(draws.at(full, key, shape, positions), x)
@@ -384,7 +398,7 @@ class Replay:
 
         found = regions.match(node, self.own_regions.get(node), shape)
         if regions.draws_by_row(node):
-            first = arrays.replicate(self.ids)[0]
+            first = self._ids()[0]
             for x in node.inputs:
                 if x.fact.keyed and samples.is_key(x) and not x.fact.rows:
                     given[x] = self.fold_in(given[x], first)

@@ -65,7 +65,7 @@ def _in_two_steps(node: Node, others: tuple[int, ...], x: Array) -> Array:
 def is_extreme(node: Node) -> bool:
     """Whether it is a maximum, minimum, `any` or `all` over the rows alone."""
     if node.name == "custom_jvp_call":
-        return jaxprs.comes_from(node.eqn, __file__)
+        return jaxprs.calls_function_in(node.eqn, __file__)
     return node.name in EXTREMES and len(node.eqn.params["axes"]) == 1
 
 

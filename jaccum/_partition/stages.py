@@ -45,9 +45,9 @@ class Stages:
         self.partition = partition
         self.looped: dict[Node, Stage] = {}
         self.outside: dict[Node, int] = {}
+        self._unlooped: set[Node] = set()
         self._assign(_must_loop(partition))
         self._postpone()
-        self._unlooped: set[Node] = set()
         self._stored = self._find_stored() if stores else {}
         if share is not None:
             self._drop_small_loops(share)
@@ -82,35 +82,51 @@ class Stages:
         )
 
     def _read_outside(self) -> set[Value]:
-        return {
-            *self.partition.outputs,
-            *(x for node in self.outside for x in node.inputs),
-        }
+        """What is read by the nodes that have to run outside the loops."""
+        kinds, outside = (
+            self.partition.kinds,
+            [x for x in self.partition.kinds if x in self.outside],
+        )
+        nodes, _ = graph.needed(
+            outside,
+            self.partition.outputs,
+            keep=lambda x: kinds[x] is Kind.WHOLE or x in self._unlooped,
+        )
+        return {*self.partition.outputs, *(x for node in nodes for x in node.inputs)}
 
     def _assign(self, looped: set[Node]) -> None:
         """Gives each node the first level at which its inputs are there."""
-        levels: dict[Value, int] = {}
+        inside: dict[Value, int] = {}  # The first loop that can have each value.
+        outside: dict[Value, int] = {}  # How many loops it waits for otherwise.
         after_effect = 0
-        for node in self.partition.kinds:
-            is_looped = node in looped
-            waits = (
-                levels.get(x, 0) + (not is_looped and self.of(x) is not None)
-                for x in node.inputs
+        for node, kind in self.partition.kinds.items():
+            first, waits = (
+                max((d.get(x, 0) for x in node.inputs), default=0)
+                for d in (inside, outside)
             )
-            level = max(waits, default=0)
             if node.is_impure:
-                level = after_effect = max(level, after_effect)
-            levels.update(dict.fromkeys(node.outputs, level))
-            if is_looped:
-                self.looped[node] = Stage(level, node.total or self.partition.total)
+                waits = after_effect = max(waits, after_effect)
+            if node in looped:
+                self.looped[node], waits = (
+                    Stage(first, node.total or self.partition.total),
+                    first + 1,
+                )
             else:
-                self.outside[node] = level
+                self.outside[node] = waits
+            inside.update(
+                dict.fromkeys(node.outputs, waits if kind is Kind.WHOLE else first)
+            )
+            outside.update(dict.fromkeys(node.outputs, waits))
 
     def _postpone(self) -> None:
         """Moves a node to the first loop that needs it."""
         exported, first_use = self._read_outside(), dict[Value, int]()
-        for node, stage in reversed(self.looped.items()):
+        for node, kind in reversed(self.partition.kinds.items()):
             uses = [first_use[x] for x in node.outputs if x in first_use]
+            if (stage := self.looped.get(node)) is None:
+                for x in node.inputs if uses and kind is Kind.SHARED else ():
+                    first_use[x] = min([*uses, first_use.get(x, uses[0])])
+                continue
             is_free = exported.isdisjoint(node.outputs) and not node.has_effects
             if uses and is_free and not any(x.fact.summed for x in node.outputs):
                 self.looped[node] = stage = stage._replace(level=min(uses))
@@ -216,6 +232,8 @@ def _must_loop(partition: Partition) -> set[Node]:
         has_data = not of_data.isdisjoint(node.inputs)
         if kind is Kind.WHOLE or has_data:
             of_data.update(node.outputs)
+        if kind is Kind.SHARED and not made.isdisjoint(node.inputs):
+            made.update(node.outputs)
         if kind is not Kind.BY_ROW:
             continue
         is_large = any(x.nbytes > _WIDE * largest for x in node.outputs)

@@ -60,7 +60,7 @@ class _Zeros:
         return bool(added) and all(is_zero for x, is_zero in pairs if x in added)
 
     def _nested(self, node: Node, given: list[bool]) -> list[bool]:
-        if node.name == "custom_jvp_call" and jaxprs.comes_from(
+        if node.name == "custom_jvp_call" and jaxprs.calls_function_in(
             node.eqn, rules.__file__
         ):
             return [any(given)]  # It is `reduce_loss`'s product.

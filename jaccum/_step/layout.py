@@ -20,9 +20,9 @@ from jaccum._base import checks, jit, mapped
 from jaccum._base.arrays import on_device
 from jaccum._base.types import Axes, Path, PyTree, Tree
 from jaccum._base.versions import partitions
+from jaccum._call import replicas
 from jaccum._core import sums as _sums
 from jaccum._jaxpr import localize
-from jaccum._call import replicas
 from jaccum._loop import placement
 from jaccum._optimizer import window as _window
 from jaccum._optimizer.lookahead import Trained
