@@ -1,8 +1,9 @@
 """Finding a program's custom backward rules, and tracing each one by itself."""
 
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from jax.core import Tracer
 from jaccum._jaxpr import flow, jaxprs, linearity, localize
 from jaccum._jaxpr.flow import NONE, Labels
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
+
+_JAX_NN = inspect.getfile(inspect.unwrap(jax.nn.softplus))
 
 
 class Use(NamedTuple):
@@ -150,16 +153,31 @@ def _pull_back(eqn: Equation, active: Sequence[bool], keeps_results: bool) -> Pr
     return jaxprs.program(trace([x.aval for x in eqn.invars], given))
 
 
+def identity(eqn: Equation) -> Hashable:
+    """It is equal for equations that have the same function and the same rule.
+
+    Those of `jax.nn`, such as `relu`, wrap one jitted function, and close over nothing.
+    """
+    inner = jaxprs.body(eqn).equations
+    if (
+        len(inner) == 1
+        and jaxprs.is_call(inner[0])
+        and jaxprs.calls_function_in(eqn, _JAX_NN)
+    ):
+        return "jax.nn", id(jaxprs.body(inner[0]).equations)
+    return id(eqn)
+
+
 class StaleRuleError(Exception):
     """A rule closes over a value of the trace that called it, which has ended."""
 
 
-def derivative(eqn: Equation, active: Sequence[bool]) -> list[Program]:
+def derivative(eqn: Equation, active: Sequence[bool]) -> Program:
     """A rule's derivative by the `active` inputs. Only inexact results have tangents.
 
-    Of a `custom_jvp` it is one program, from the inputs and tangents to the results and
-    theirs. Of a `custom_vjp` it is two: from the inputs to the results and what is
-    saved, and from that and the results' cotangents to the inputs'.
+    That of a `custom_jvp` takes the inputs and their tangents, and gives the results
+    and theirs. That of a `custom_vjp` takes the inputs and the results' cotangents, and
+    gives the results and the inputs' cotangents.
     """
 
     def push(args: list[Array], tangents: list[Array]) -> list[Array]:
@@ -172,12 +190,11 @@ def derivative(eqn: Equation, active: Sequence[bool]) -> list[Program]:
     try:
         if jaxprs.name(eqn) == "custom_jvp_call":
             tangents = list(itertools.compress(types, active))
-            programs = [jaxprs.trace(push, types, tangents)[0]]
+            program = jaxprs.trace(push, types, tangents)[0]
         else:
-            both = _pull_back(eqn, active, keeps_results=True)
-            programs = list(jaxprs.split(both, sum(_floats(eqn)), len(eqn.outvars)))
+            program = _pull_back(eqn, active, keeps_results=True)
     except jax.errors.UnexpectedTracerError as error:
         raise StaleRuleError(eqn) from error
-    if any(isinstance(x, Tracer) for x in programs[0].constants.values()):
+    if any(isinstance(x, Tracer) for x in program.constants.values()):
         raise StaleRuleError(eqn)
-    return programs
+    return program

@@ -173,7 +173,7 @@ class Microbatch:
             is_loud = prints and reading.stages.looped.get(node) == owner.stage
             return (loud if is_loud else replay).step(node, args)
 
-        jaxprs.evaluate(nodes, env, step)
+        replay.run(nodes, env, wanted, step)
         found = []
         for x, short in zip(results, wanted, strict=True):
             array = arrange.export(short, jaxprs.read(env, short), self.rows)

@@ -1,7 +1,10 @@
 """A custom rule's derivative, as programs that can be read and run on fewer rows."""
 
-from jaccum._jaxpr import custom, linearity
-from jaccum._jaxpr.flow import Labels, union
+from collections.abc import Hashable
+
+from jaccum._jaxpr import custom, jaxprs, linearity
+from jaccum._jaxpr.flow import NONE, Labels, union
+from jaccum._jaxpr.jaxprs import Program
 from jaccum._partition import graph, twins
 from jaccum._partition.graph import Graph, Node
 
@@ -15,25 +18,46 @@ def differentiated(node: Node) -> tuple[bool, ...]:
     return tuple(x.fact.active or (i >= closed and x.is_inexact) for i, x in inputs)
 
 
+Traced = dict[Hashable, tuple[list[Program], Labels]]
+"""The rules that have been traced, which many layers may share."""
+
+
 def of(
-    node: Node, active: tuple[bool, ...], sizes: tuple[int, int] | None = None
+    node: Node,
+    active: tuple[bool, ...],
+    sizes: tuple[int, int] | None = None,
+    traced: Traced | None = None,
 ) -> list[Graph]:
     """`custom.derivative` by the `active` inputs.
 
-    With the `sizes` of the batch in the trace and in its twin, they get twins too.
+    Of a `custom_vjp` it is two graphs: from the inputs to the results and what is
+    saved, and from that and the results' cotangents to the inputs'. With the `sizes` of
+    the batch in the trace and in its twin, they get twins too.
     """
     if active not in node.derivatives:
-        programs = custom.derivative(node.eqn, active)
+        traced = {} if traced is None else traced
+        programs, node.linearity = _trace(node, active, traced)
         found = [graph.build(x, node.path, regions=False) for x in programs]
         if sizes and node.twin and len(node.twin.inputs) == len(active):
-            others = custom.derivative(node.twin.eqn, active)
-            for ours, twin in zip(found, others, strict=True):
+            for ours, twin in zip(
+                found, _trace(node.twin, active, traced)[0], strict=True
+            ):
                 twins.pair(ours, graph.build(twin, regions=False), *sizes)
         node.derivatives[active] = found
-        if len(programs) > 1:
-            count = sum(x.is_inexact for x in node.outputs)
-            node.linearity = union(linearity.of_outputs(programs[1], count))
     return node.derivatives[active]
+
+
+def _trace(
+    node: Node, active: tuple[bool, ...], traced: Traced
+) -> tuple[list[Program], Labels]:
+    if (key := (custom.identity(node.eqn), active)) not in traced:
+        program, results = custom.derivative(node.eqn, active), len(node.outputs)
+        traced[key] = [program], NONE
+        if node.name == "custom_vjp_call":
+            count = sum(x.is_inexact for x in node.outputs)
+            labels = union(linearity.of_outputs(program, count)[results:])
+            traced[key] = list(jaxprs.split(program, count, results)), labels
+    return traced[key]
 
 
 def injects(labels: Labels) -> bool:

@@ -47,6 +47,7 @@ class Proof:
     is_hinting: bool = False
     has_hinted: bool = False
     is_quantizing: bool = False
+    traced: derivatives.Traced = dataclasses.field(default_factory=dict)
 
     def graph(self, graph: Graph, facts: Sequence[Fact]) -> list[Fact]:
         """The facts of the outputs, from those of the inputs."""
@@ -282,7 +283,7 @@ class Proof:
     ) -> tuple[Equation, ...] | None:
         """Where rows meet in a custom rule's derivative by the `active` inputs."""
         try:
-            graphs = derivatives.of(node, active, self.twin_sizes)
+            graphs = derivatives.of(node, active, self.twin_sizes, self.traced)
         except StaleRuleError:
             raise
         except Exception:  # JAX may never need it, and otherwise will raise this too.

@@ -8,7 +8,7 @@ the sum over the microbatch's own.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes
 from jaccum._jaxpr import jaxprs, localize
 from jaccum._partition import (
+    blocks,
     custom_rules,
     draws,
     graph,
@@ -107,6 +108,7 @@ class Replay:
         silent: Whether to leave out what only prints.
         is_differentiated: Whether custom rules, not their functions, give the values.
         once: Its part of what is added to a sum once. By default the first has it all.
+        jitted: The blocks that have been traced, by their signatures.
     """
 
     ids: Array
@@ -119,6 +121,9 @@ class Replay:
     silent: bool = True
     is_differentiated: bool = False
     once: Array | None = None
+    jitted: dict[Hashable, Callable[..., list[Array]]] = dataclasses.field(
+        default_factory=dict
+    )
 
     def share(self, node: Node) -> float:
         """Its share of the rows that `node` works on."""
@@ -163,13 +168,41 @@ class Replay:
         results = zip(node.outputs, self.step(node, args), strict=True)
         return [_scale(y, share) if x.fact.summed else y for x, y in results]
 
+    def run(
+        self,
+        nodes: Sequence[Node],
+        env: Values,
+        results: Sequence[Value],
+        step: Callable[[Node, list[Array]], list[Array]],
+    ) -> None:
+        """Adds `results` to `env`. `step` runs the nodes that are in no block."""
+        with_ids = self._detached()
+
+        def run_block(
+            block: Graph, ids: Array, once: Array | None, args: list[Array]
+        ) -> list[Array]:
+            return dataclasses.replace(with_ids(ids), once=once).call(block, args)
+
+        for x in blocks.group(nodes, results):
+            if isinstance(x, Node):
+                jaxprs.evaluate([x], env, step)
+                continue
+            if x.signature not in self.jitted:
+                self.jitted[x.signature] = jax.jit(
+                    functools.partial(run_block, x.graph)
+                )
+            found = self.jitted[x.signature](
+                self.ids, self.once, [env[y] for y in x.graph.inputs]
+            )
+            env.update(zip(x.graph.outputs, found, strict=True))
+
     def call(
         self, body: Graph, args: Sequence[Array], wanted: Sequence[Fact] = ()
     ) -> list[Array]:
         """Runs a body. Its first results are converted to have the `wanted` facts."""
         env = dict(zip(body.inputs, args, strict=False))
         nodes, _ = graph.needed(body.nodes, body.outputs, keep=lambda x: x.has_effects)
-        jaxprs.evaluate(nodes, env, self._step_in_body)
+        self.run(nodes, env, body.outputs, self._step_in_body)
         facts = [*wanted, *(x.fact for x in body.outputs[len(wanted) :])]
         pairs = zip(body.outputs, facts, strict=True)
         return [
