@@ -172,10 +172,10 @@ def check(
     tolerance: float | None = None,
     **options: object,
 ) -> float:
-    """Tests whether microbatches give the whole batch's value, `aux`, state and gradient.
+    """Tests whether microbatches give the whole batch's result.
 
-    It runs `value_and_grad` and the unsplit batch, and changes nothing. Use it for what
-    you promise: `trim`, `rowwise` or a `reduction`.
+    It compares the value, `aux`, the state and the gradient with the unsplit batch's,
+    and changes nothing. Use it for what you promise: `trim`, `rowwise`, a `reduction`.
 
     Args:
         fun: The loss, as in `value_and_grad`.

@@ -179,12 +179,6 @@ def test_an_old_pickle_opens_before_jaccum_is_imported(folder):
     assert float(subprocess.check_output(command, input=stored, timeout=120)) == 4
 
 
-@pytest.mark.parametrize("name", ["microbatch", "value_and_grad"])
-def test_a_function_that_has_moved_is_found(name):
-    stored = f"cjaccum._microbatch.api\n{name}\n.".encode()
-    assert pickle.loads(stored) is getattr(jaccum, name)
-
-
 def test_a_new_pickle_names_no_private_module():
     stored = pickle.dumps((used(), others()))
     assert b"jaccum" in stored

@@ -264,6 +264,19 @@ class Call:
             at if field is None else getattr(inputs, field)[at] for field, at in places
         )
 
+    def unsplit_with_rows(self) -> list[str]:
+        """The arrays beside the batch and the parameters that are as long as it is."""
+        return [
+            name
+            for k in self._shared
+            if k != self._first
+            for tree in [self._rebuild(k, self.inputs)]
+            for name, x in zip(
+                checks.leaf_names(label(k), tree), jax.tree.leaves(tree), strict=True
+            )
+            if checks.is_array(x) and x.shape[:1] == (self.num_rows,)
+        ]
+
     def param_positions(self) -> list[int | None]:
         """For each leaf of argument 0, its position in `inputs.shared`."""
         _, places = self._layouts[self._first]
@@ -322,7 +335,7 @@ class Call:
         return next((name for (name, at), source in pairs if source != at), None)
 
     def _run(self, inputs: Inputs) -> tuple[PyTree, list[_Change]]:
-        """Also lists the replaced arrays of argument 0, and of objects passed through."""
+        """Also lists the replaced arrays of argument 0 and of other objects."""
         given = {k: self._rebuild(k, inputs) for k in self._order}
 
         def watched() -> dict[tuple[Argument, Path], Array]:
@@ -351,12 +364,9 @@ def _of_largest(
     """Keeps the axes of the leaves that have as many rows as the largest array."""
 
     def rows(x: object, axis: int | None) -> int | None:
-        is_array = checks.is_array(x) and jit.is_data(x)
-        return (
-            x.shape[axis]
-            if is_array and axis is not None and -x.ndim <= axis < x.ndim
-            else None
-        )
+        if axis is None or not (checks.is_array(x) and jit.is_data(x)):
+            return None
+        return x.shape[axis] if -x.ndim <= axis < x.ndim else None
 
     leaves = {
         k: list(zip(jax.tree.leaves(x), axes[k], strict=True)) for k, x in batch.items()
@@ -364,12 +374,8 @@ def _of_largest(
     found = [pair for own in leaves.values() for pair in own if rows(*pair) is not None]
     if not found:
         return axes
-    total = rows(
-        *max(
-            found,
-            key=lambda pair: (rows(*pair) == 0 and pair[0].ndim > 1, pair[0].size),
-        )
-    )
+    empty = [(x, axis) for x, axis in found if rows(x, axis) == 0 and x.ndim > 1]
+    total = rows(*max(empty or found, key=lambda pair: pair[0].size))
     return {
         k: [axis if rows(x, axis) == total else None for x, axis in own]
         for k, own in leaves.items()

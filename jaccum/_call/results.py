@@ -50,7 +50,7 @@ def pack(settings: Settings, loss: PyTree, state: PyTree, aux: PyTree) -> PyTree
     return tuple(value) if len(value) > 1 else loss
 
 
-def check_loss(name: str, value: object, weight: object = 1) -> None:
+def check_loss(name: str, value: object, weight: Array | float = 1) -> None:
     if not checks.is_numeric(value) or jnp.ndim(value) or jnp.ndim(weight):
         raise TypeError(
             f"{name} is {checks.describe(value)}, but must be a scalar or a `Loss` of "

@@ -12,8 +12,8 @@ NONE: Labels = frozenset()
 _T = TypeVar("_T")
 
 
-def union(labels: Iterable[Labels]) -> Labels:
-    return NONE.union(*labels)
+def union(labels: Iterable[frozenset[_T]]) -> frozenset[_T]:
+    return frozenset().union(*labels)
 
 
 def fixed_point(

@@ -161,13 +161,16 @@ def parameters(eqn: Equation) -> dict[str, Any]:
     return found
 
 
+NOWHERE = "an unknown line"
+
+
 def location(*nested: Equation) -> str:
     """The caller's `file:line` for the last of `nested`, which the others enclose."""
     for eqn in reversed(nested):
         for frame in getattr(eqn.source_info.traceback, "frames", ()):
             if not warn.is_library(frame.file_name):
                 return f"{frame.file_name}:{frame.line_num}"
-    return "an unknown line"
+    return NOWHERE
 
 
 def comes_from(eqn: Equation, filename: str) -> bool:

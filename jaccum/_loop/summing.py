@@ -24,7 +24,8 @@ class Method(NamedTuple):
     """The parts of the loop that have more than one form. `method.choose` picks them.
 
     Attributes:
-        wholes: Each term over the whole batch, given the totals so far and a microbatch's terms.
+        wholes: Each term over the whole batch, given the totals so far and a
+            microbatch's terms.
         seed: Shares out a microbatch's weight between cotangents and a factor.
         scale: From the first term and a gradient's factor, the weight to add it with.
         guard: Keeps an empty microbatch out of the sums.

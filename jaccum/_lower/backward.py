@@ -12,6 +12,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaccum._base import arrays, mapped
+from jaccum._base.types import PyTree
 from jaccum._jaxpr import effects, jaxprs, lookups, primitives
 from jaccum._lower.passes import Passes
 from jaccum._partition import graph, replay
@@ -45,7 +46,7 @@ def pull_back(
     def derivative(values: list[Array], given: list[Array]) -> object:
         known = dict(zip(reads, values, strict=True))
 
-        def run(by_name: dict[str, Array], dense: list[Array]) -> tuple[object, object]:
+        def run(by_name: dict[str, Array], dense: list[Array]) -> PyTree:
             env = known | dict(zip(varied, dense, strict=True))
             env |= {looked_up[name]: x for name, x in by_name.items()}
             jaxprs.evaluate(nodes, env, lambda *x: passes.step(*x, own_share=True))
@@ -90,7 +91,8 @@ class _Inactive:
     def __init__(self, passes: Passes) -> None:
         self._makers = passes.reading.partition.makers
 
-    def __contains__(self, x: Value) -> bool:
+    def __contains__(self, x: object) -> bool:
+        assert isinstance(x, Value)
         return not x.fact.active or self._makers[x].is_impure
 
 

@@ -211,7 +211,7 @@ def _result(call: Call, returned: object, grads: Sequence[Array]) -> _Result:
     pairs = zip(leaves, reading.own_rules(call.settings, aux), strict=True)
     aux = structure.unflatten(None if rule else x for x, rule in pairs)
     others = {
-        checks.leaf_name(root, path): arrange.as_numbers(x)
+        checks.leaf_name(root, path): arrange.as_numbers(jnp.asarray(x))
         for root, tree in (("state", state), ("aux", aux))
         for path, x in jax.tree.leaves_with_path(tree)
         if checks.is_array(x) or checks.is_numeric(x)
@@ -268,7 +268,7 @@ def _errors(found: _Result, expected: _Result) -> _Errors:
 
 
 def _distance(found: Array, expected: Array, least: float) -> float:
-    """The error over the norm of what is `expected`, or over `least` if that is more."""
+    """The error over the norm of `expected`, or over `least` if that is more."""
     ours, theirs = _on_host(found), _on_host(expected)
     if ours.shape != theirs.shape:
         return math.inf

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaccum._base import checks, mapped
 from jaccum._base.arrays import at_least_float32, nan_if
@@ -25,7 +26,7 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
 
     def body(inputs: Inputs, shape: Shape) -> Result:
         with schedule.explaining(plan, shape):
-            returned = call.run(inputs)
+            returned = _run(call, inputs)
         return _with_rules(call, returned, shape.rows * plan.shards)
 
     return Loop(
@@ -45,6 +46,18 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
     )
 
 
+def _run(call: Call, inputs: Inputs) -> PyTree:
+    try:
+        return call.run(inputs)
+    except (TypeError, ValueError) as error:
+        if names := call.unsplit_with_rows():
+            error.add_note(
+                f"{names[0]} has {call.num_rows} rows, as the batch has, but is not "
+                "split. If each microbatch needs its own, add it to `batch_argnums`."
+            )
+        raise
+
+
 def _is_term(x: object) -> bool:
     return is_loss(x) and len(x.terms) == 1
 
@@ -61,7 +74,7 @@ def _with_rules(call: Call, returned: object, rows: int) -> Result:
     loss, state, aux = results.unpack(settings, returned)
     checked = mapped.checked(settings.axes)
 
-    def of_term(term: object) -> Output:
+    def of_term(term: Loss | Array) -> Output:
         x = _of_loss("The loss", term, settings.reduction.value, rows)
         results.check_float(term.value if is_loss(term) else term)
         # A loss that `fun` has averaged over replicas still counts once on each.

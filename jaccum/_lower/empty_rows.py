@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaccum._core.loss import is_loss
 from jaccum._loop.results import Output, output
 from jaccum._lower.passes import Passes
 from jaccum._partition import arrange, zeros
@@ -53,7 +52,7 @@ def find(
     passes: Passes, counts: Sequence[Count], sums: Sequence[Value]
 ) -> Masked | None:
     """The masks of a `Loss`, and those of `counts` if they hide all of `sums`."""
-    partition, loss = passes.reading.partition, passes.reading.values.loss
+    partition = passes.reading.partition
     reader = Counts(partition.makers)
 
     def of_weight(x: Value) -> Count | None:
@@ -62,7 +61,7 @@ def find(
             filter(None, map(reader.read, [x, *(node.inputs if node else ())])), None
         )
 
-    weights = [of_weight(x.weight) for x in loss.terms] if is_loss(loss) else []
+    weights = [of_weight(x.weight) for x in passes.reading.terms]
     found = dict.fromkeys(x.mask for x in (*counts, *weights) if x)
     masks = [
         x
@@ -79,14 +78,14 @@ def find(
 
 
 def marker(masked: Masked | None, counted: Array | None) -> Output:
-    """Stands for the loss of a loop that is given its cotangents. If empty it weighs 0."""
+    """The loss of a loop that is given its cotangents. If empty it weighs 0."""
     one = jnp.ones((), jnp.float32)
     found = output(
         "", 0 * one, one if counted is None else counted.astype(one.dtype), "sum"
     )
     if counted is None:
         return dataclasses.replace(found, vanishes=True)
-    # With a total, the loop does not look for the empty ones first, which runs the model.
+    # With a total, the loop does not run the model to look for the empty ones first.
     total = None if masked and masked.is_proved else one
     return dataclasses.replace(
         found, is_loss=True, may_be_empty=True, vanishes=True, total=total

@@ -1,5 +1,6 @@
 """The one place that chooses how a call runs."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -100,9 +101,8 @@ def add(
     if not (is_split(call) or call.replicas.bound or needs_mean):
         return _unsplit(call, total, window)
     option = own_results.needs_parts(call)
-    found = _read(
-        call, {x.position for x in total.params}, needs_mean, bool(needs_mean or option)
-    )
+    trained = {x.position for x in total.params}
+    found = _read(call, trained, needs_mean, must=bool(needs_mean or option))
     if found is None:
         return _unsplit(call, total, window)
     terms, obstacle = _means(found, window, option)
@@ -110,54 +110,41 @@ def add(
     savings.warn_of_losses(found)
     passes, carries = Passes(found), own_results.carries(call)
     if terms and (window or carries or settings.transform is not None):
-        added = parts.add(passes, total, terms, window and window.weight)
-        asked, state, (first, *_) = (
-            added.asked,
-            call.state_tree(added.combined.state) if carries else None,
-            terms,
-        )
-        if carries:  # Each microbatch's loss is that for the state which it was given.
-            for mean, x in zip(terms, added.combined.loss, strict=True):
-                passes.env[mean.value] = jnp.astype(
-                    x.value if is_loss(x) else x, mean.value.aval.dtype
-                )
-        divisor = (
-            (lambda total: parts.divisor(first, total))
-            if first.guard and window and window.weight
-            else None
-        )
-        weighing = Weighing(
-            first.reduction, added.counts[0], True, divisor, added.vanishes
-        )
+        weighing, asked, state = _in_parts(passes, total, terms, window)
     else:
-        sweep = Sweep(
-            passes,
-            total,
-            [x for mean in terms for x in mean.counts] if settings.skip_empty else [],
-        )
-        weighing = _sweep(
-            sweep, passes, window, isinstance(total, sums.Window)
-        )._replace(obstacle=obstacle)
-        asked, state = sweep.asked, None
-        if (
-            settings.skip_empty
-            and any(x.counts for x in terms)
-            and not sweep.has_skipped
-        ):
+        counts = [x for mean in terms for x in mean.counts if settings.skip_empty]
+        sweep = Sweep(passes, total, counts)
+        weighing = _sweep(sweep, passes, window, isinstance(total, sums.Window))
+        weighing, asked, state = weighing._replace(obstacle=obstacle), sweep.asked, []
+        if counts and not sweep.has_skipped:
             warn.warn(
                 "`skip_empty` skips nothing, as the loss may count rows that its count "
                 "leaves out. Multiply the losses by the very mask whose sum they are "
                 "divided by."
             )
-    returned = replicas.join(
-        passes,
-        passes.finish(),
-        is_sum=weighing.reduction is ReduceOp.SUM and found.names_axis,
-    )
+    is_sum = weighing.reduction is ReduceOp.SUM and found.names_axis
+    returned = replicas.join(passes, passes.finish(), is_sum)
+    state = call.state_tree(state) if carries else returned.state
     aux = own_results.fill(returned.aux, asked)
-    return results.pack(
-        settings, returned.loss, state if carries else returned.state, aux
-    ), weighing
+    return results.pack(settings, returned.loss, state, aux), weighing
+
+
+def _in_parts(
+    passes: Passes, total: Sums, terms: list[Mean], window: Window | None
+) -> tuple[Weighing, list[PyTree], list[Array]]:
+    """Gives each microbatch a loss. Also returns the asked `aux`, and the state."""
+    before, first = window and window.weight, terms[0]
+    added = parts.add(passes, total, terms, before)
+    if own_results.carries(passes.reading.call):
+        # Each microbatch's loss is that for the state which it was given.
+        for mean, x in zip(terms, added.combined.loss, strict=True):
+            value = x.value if is_loss(x) else x
+            passes.env[mean.value] = jnp.astype(value, mean.value.aval.dtype)
+    divisor = (
+        functools.partial(parts.divisor, first) if first.guard and before else None
+    )
+    weighing = Weighing(first.reduction, added.counts[0], True, divisor, added.vanishes)
+    return weighing, added.asked, added.combined.state
 
 
 def evaluate(call: Call) -> PyTree:
@@ -186,20 +173,17 @@ def _unsplit(call: Call, total: Sums, window: Window | None) -> tuple[PyTree, We
 
 def _as_one_call(window: Window | None, loss: object) -> Weighing:
     """The only call of a window weighs 1, or 0 if its `Loss` does."""
-    reduction, weight = window and window.reduction or ReduceOp.MEAN, jnp.ones(())
+    reduction, weight = (window and window.reduction) or ReduceOp.MEAN, jnp.ones(())
     if is_loss(loss) and reduction is ReduceOp.MEAN:
-        weight = (
-            jnp.stack([jnp.asarray(x.weight) != 0 for x in loss.terms])
-            .any()
-            .astype(jnp.float32)
-        )
+        weights = jnp.array([x.weight for x in loss.terms])
+        weight = jnp.any(weights != 0).astype(jnp.float32)
     return Weighing(reduction, weight, is_mean=False, vanishes=not is_loss(loss))
 
 
 def _read(
     call: Call, trained: set[int] | None, in_window: bool, must: bool
 ) -> Reading | None:
-    """`None` if the whole batch has to run at once. If it `must` not, that is refused."""
+    """`None` if the whole batch has to run at once, unless it `must` be read."""
     try:
         found = reading.read(call, trained, in_window)
     except StaleRuleError as error:
@@ -241,17 +225,15 @@ def _means(
     """
     if not (window or option) or (found.names_axis and not option):
         return [], None
-    partition, loss, total = found.partition, *found.values[:2]
+    partition = found.partition
     reduction = window and window.reduction
     has_twin = any(x.twin for x in partition.inputs)
     if not (reduction is ReduceOp.SUM and has_twin):
         constants.mark_means(list(partition.kinds), partition.total)
-    by_term = is_loss(loss) and not (window or found.call.settings.transform)
+    by_term = found.terms and not (window or found.call.settings.transform)
+    values = [x.value for x in found.terms] if by_term else [found.values.total]
     try:
-        terms = [
-            means.read(partition, x)
-            for x in ([x.value for x in loss.terms] if by_term else [total])
-        ]
+        terms = [means.read(partition, x) for x in values]
     except NotOneMean as error:
         if option and not (window and not window.is_single):
             raise ValueError(
@@ -270,12 +252,8 @@ def _means(
         if window and (window.is_single or not reduction) and not option:
             return [], obstacle
         raise ValueError(obstacle) from None
-    if (
-        window
-        and window.is_single
-        and terms[0].reduction is not reduction
-        and not option
-    ):
+    is_single = window and window.is_single and not option
+    if is_single and terms[0].reduction is not reduction:
         return [], None
     return terms, None
 
@@ -287,13 +265,13 @@ def _sweep(sweep: Sweep, passes: Passes, window: Window | None, adds: bool) -> W
     leaves, structure = jax.tree.flatten(loss)
     if not axes:
         sweep.run([total], lambda values: values[0])
-        passes.make(weights := [x.weight for x in loss.terms] if is_loss(loss) else [])
+        passes.make(weights := [x.weight for x in found.terms])
         return _as_one_call(window, sum(Loss(0, passes.read(x)) for x in weights))
     is_sum = window is not None and window.reduction is ReduceOp.SUM
     checked, weight = mapped.checked(axes), replicas.own_weight(passes, total)
-    if is_loss(loss) and len(loss.terms) == 1:
-        passes.make([loss.weight])
-        weight = jnp.float32(passes.read(loss.weight))
+    if len(found.terms) == 1:
+        passes.make([found.terms[0].weight])
+        weight = jnp.float32(passes.read(found.terms[0].weight))
     whole = mapped.psum(weight, axes) if not adds else jnp.ones(())
 
     def objective(values: list[Array]) -> Array:

@@ -1,4 +1,4 @@
-"""What is asked of `fun` on each microbatch: a carried state, and some leaves of `aux`."""
+"""What is asked of `fun` on each microbatch: a carried state, or leaves of `aux`."""
 
 from collections.abc import Sequence
 

@@ -91,7 +91,7 @@ def _check(name: str, x: Array, sparse: bool, keep_max: bool) -> None:
 
 
 def tree(
-    call: Call, parameters: Sequence[Parameter], grads: Sequence[Gradient]
+    call: Call, parameters: Sequence[Parameter], grads: Sequence[Gradient | None]
 ) -> PyTree:
     """Lays out `grads` like argument 0, with `None` for its other leaves."""
     return jax.tree.structure(call.params).unflatten(by_leaf(call, parameters, grads))

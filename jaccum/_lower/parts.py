@@ -31,7 +31,8 @@ from jaccum._partition.replay import Replay, Values
 from jaccum._partition.stages import Stage
 
 
-class Totals(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Totals:
     """Scalars of the whole batch.
 
     Attributes:
@@ -59,22 +60,12 @@ def _totals(passes: Passes, mean: Mean, before: Callable[[], Array] | None) -> T
         count = passes.env[mean.counts[0].total].astype(dtype).reshape(())
     one = jnp.ones_like(count)
     if before:  # A window drops a call with a weight that is negative, or not finite.
-        loss = passes.reading.values.loss
-        passes.make(
-            weights := [x.weight for x in loss.terms if x.reduction == "mean"]
-            if is_loss(loss)
-            else []
-        )
-        given = [count] * bool(mean.counts) + [
-            jnp.astype(passes.read(x), dtype) for x in weights
-        ]
-        count = (
-            arrays.nan_if(
-                ~jnp.stack([(x >= 0) & (x < jnp.inf) for x in given]).all(), count
-            )
-            if given
-            else count
-        )
+        weights = [x.weight for x in passes.reading.terms if x.reduction == "mean"]
+        passes.make(weights)
+        given = [jnp.astype(passes.read(x), dtype) for x in weights]
+        if given := given + [count] * bool(mean.counts):
+            are_valid = jnp.stack([(x >= 0) & (x < jnp.inf) for x in given])
+            count = arrays.nan_if(~are_valid.all(), count)
     if mean.guard is None:
         return Totals(count, one, count if before else _at_least_one(count))
     guarded = functools.partial(divisor, mean)
@@ -106,7 +97,9 @@ class _Term:
             self._multiples[x.total] = ratio = x.repeats / mean.counts[0].repeats
             self._multiples |= {x.guarded[0]: ratio * x.guarded[1]} if x.guarded else {}
         self.replaced = {*self._multiples, *mean.tests}
-        self.count = mean.counts and partition.makers[mean.counts[0].total].inputs[0]
+        self.count = (
+            partition.makers[mean.counts[0].total].inputs[0] if mean.counts else None
+        )
         self._nodes = [
             x
             for x in mean.nodes
@@ -182,7 +175,7 @@ def add(
     )
     skips = bool(masked and masked.is_proved and settings.skip_empty)
 
-    heads = [[*x.sums, *[x.count] * bool(x.count)] for x in terms]
+    heads = [[*x.sums, *filter(None, [x.count])] for x in terms]
     reads = [
         [x for x in stages.body(stage, head, False)[1] if x.constant is None]
         for head in heads
@@ -206,7 +199,9 @@ def add(
     loop.give(passes.env, outside)
     if own_results.carries(call):
         loop.carry_state()
-    slots = [[loop.add(x, has_rows=False) for x in own] for own in totals]
+    slots = [
+        [loop.add(x, has_rows=False) for x in vars(own).values()] for own in totals
+    ]
     counted = (
         loop.add(masked.counted_rows(passes), True) if masked and is_guarded else None
     )
@@ -230,9 +225,8 @@ def add(
                 rules.divide(count, whole.count),
             )
             unit = _at_least_one(whole.count)
-            microbatch.replay = dataclasses.replace(
-                microbatch.replay, once=whole.penalty * share / unit
-            )
+            once = whole.penalty * share / unit
+            microbatch.replay = dataclasses.replace(microbatch.replay, once=once)
             term.start(env, whole.count)
             term.make(microbatch.replay, env, reads[i])
             found = dict(
@@ -255,7 +249,7 @@ def add(
             }
             term.make(microbatch.replay, env, [term.mean.value])
             part = jnp.astype(jaxprs.read(env, term.mean.value), count.dtype)
-            part = part * microbatch.replay.once if term.mean.is_penalty else part
+            part = part * once if term.mean.is_penalty else part
             loss.append(
                 _weighed(term.mean, part, count, whole, is_counted, bool(before))
             )

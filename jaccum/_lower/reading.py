@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
@@ -16,6 +17,7 @@ from jaccum._call import results
 from jaccum._call.call import Call, Inputs
 from jaccum._call.settings import Settings
 from jaccum._core.loss import Loss, is_loss
+from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import effects, jaxprs
 from jaccum._jaxpr.jaxprs import Program, Structure
 from jaccum._loop import prepare
@@ -39,6 +41,14 @@ class Returned(NamedTuple):
     total: PyTree
     state: PyTree
     aux: PyTree
+
+
+class LossTerm(NamedTuple):
+    """A term of a `Loss`, in a program."""
+
+    value: Value
+    weight: Value
+    reduction: ReduceOp
 
 
 def own_rules(settings: Settings, aux: object) -> list[str | None]:
@@ -67,10 +77,11 @@ def run_whole(call: Call, inputs: Inputs) -> PyTree:
 
 
 def scalar(loss: Loss | Array) -> Array:
-    for term in loss.terms if is_loss(loss) else [Loss(loss, 1)]:
+    terms = loss.terms if isinstance(loss, Loss) else [Loss(loss, 1)]
+    for term in terms:
         results.check_loss("The loss", term.value, term.weight)
         results.check_float(term.value)
-    return jax.numpy.asarray(loss.value if is_loss(loss) else loss)
+    return jnp.asarray(loss.value if isinstance(loss, Loss) else loss)
 
 
 def trace(call: Call, types: Inputs) -> tuple[Program, Structure]:
@@ -153,11 +164,18 @@ class Reading:
         """What `fun` returns, with a `Value` for each array."""
         return self.returned(self.partition.outputs)
 
+    @property
+    def terms(self) -> list[LossTerm]:
+        """Those of the loss, if it is a `Loss`."""
+        loss = self.values.loss
+        found: Sequence[PyTree] = loss.terms if is_loss(loss) else ()
+        return [LossTerm(x.value, x.weight, x.reduction) for x in found]
+
     def returned(self, leaves: Sequence[object]) -> Returned:
         return jit.reveal(self.structure.unflatten(leaves))
 
-    def by_role(self) -> Inputs:
-        """The program's inputs, laid out like the call's arrays."""
+    def by_role(self) -> PyTree:
+        """An `Inputs` with the program's `Value` for each of the call's arrays."""
         return jax.tree.structure(self.inputs).unflatten(self.partition.inputs)
 
 

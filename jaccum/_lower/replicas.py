@@ -22,15 +22,22 @@ from jaccum._partition.graph import Value
 
 
 def refuse_meetings(reading: Reading) -> None:
-    if reading.shared_axes and (path := first_meeting(reading)) is not None:
-        option = "reduction" if reading.call.settings.has_loss else "out_reduction"
+    if not reading.shared_axes or (path := first_meeting(reading)) is None:
+        return
+    option = "reduction" if reading.call.settings.has_loss else "out_reduction"
+    name, location = jaxprs.name(path[-1]), jaxprs.location(*path)
+    if name.startswith(("random_", "rng_")):
         raise ValueError(
-            f"Rows meet at {jaxprs.location(*path)}, in `{jaxprs.name(path[-1])}`, and "
-            f"under a map over {reading.shared_axes} that may mean this replica's rows "
-            f'or everyone\'s. For the first, pass {option}="mean". For the second, call '
-            "this under plain `jit`, on a batch that is sharded. If that code treats "
-            "each row by itself, put it inside `with jaccum.rowwise():`."
+            f"`{name}` at {location} cannot draw one replica's part of the random "
+            "numbers. Name its key in `key_argnums`, so that each draws its own."
         )
+    raise ValueError(
+        f"Rows meet at {location}, in `{name}`, and under a map over "
+        f"{reading.shared_axes} that may mean this replica's rows or everyone's. For "
+        f'the first, pass {option}="mean". For the second, call this under plain '
+        "`jit`, on a batch that is sharded. If that code treats each row by itself, "
+        "put it inside `with jaccum.rowwise():`."
+    )
 
 
 def own_weight(passes: Passes, loss: Value | None) -> Array:

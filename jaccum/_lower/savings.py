@@ -36,7 +36,9 @@ def warn_of_losses(reading: Reading) -> None:
         held[jaxprs.location(*path), jaxprs.name(path[-1]), remedy] += size
     by_stage: collections.Counter[object] = collections.Counter()
     for node, stage in stages.looped.items():
-        by_stage[stage] += activations([node])
+        by_stage[stage] += activations([node]) * any(
+            x.fact.trained for x in node.inputs
+        )
     rows = call.settings.microbatch_size or call.num_rows
     share = rows * call.replicas.count(call.replicas.mapped) / call.num_rows
     if held.total() > max(_LEAST, 4 * share * max([*by_stage.values(), held.total()])):

@@ -34,13 +34,12 @@ def plus(a: Gradient | None, b: Gradient) -> Gradient:
     if a is None:
         return b
     if isinstance(a, IndexedSlices) and isinstance(b, IndexedSlices):
-        axis, pairs = (
-            a.indices.ndim - 1,
-            zip(*map(jax.tree.leaves, (a, b)), strict=True),
-        )
+        axis = a.indices.ndim - 1
+        pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
         joined = (jnp.concatenate([x, y.astype(x.dtype)], axis) for x, y in pairs)
         return jax.tree.structure(a).unflatten(joined)
-    assert isinstance(a, Array) and isinstance(b, Array)
+    assert isinstance(a, Array)
+    assert isinstance(b, Array)
     dtype = arrays.promote(a.dtype, b.dtype)
     return a.astype(dtype) + arrays.shard_like(b.astype(dtype), a)
 

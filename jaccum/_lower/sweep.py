@@ -36,7 +36,7 @@ class Sweep:
         shared = passes.reading.by_role().shared
         self._params = {shared[x.position]: i for i, x in enumerate(sums.params)}
         self._tables = {shared[x.position]: x.name for x in sums.params if x.sparse}
-        self._pending: dict[Value, Gradient] = {}
+        self._pending: dict[Value, PyTree] = {}  # Only a table's is sparse.
         self._remaining = dict(passes.stages.outside)
         self._reached: set[Value] = set()
         self.asked: list[PyTree] = []
@@ -133,10 +133,9 @@ class Sweep:
                 Seed(microbatch.once(x, found[x]), microbatch[slot])
                 for x, slot in zip(seeded, cotangents, strict=True)
             ]
-            for x in () if is_counted is None else seeded:
-                found[x] = (
-                    found[x] if x.fact.rows else jnp.where(is_counted, found[x], 0)
-                )
+            if is_counted is not None:
+                sums = [x for x in seeded if not x.fact.rows]
+                found |= {x: jnp.where(is_counted, found[x], 0) for x in sums}
             outputs = [microbatch.exported(x, found[x], x in zero) for x in wanted]
             weight = (
                 found[counts[0]].reshape(()) if asked and counts else microbatch.rows

@@ -220,7 +220,7 @@ class Pure:
     def _sort_changed_params(
         self, paths: set[PathParts], given: dict[Argument, object], old: Variables
     ) -> None:
-        """Keeps the changes that are the same in every microbatch, and refuses others."""
+        """Keeps the changes that all microbatches make alike, and refuses others."""
         settings = self.settings
         own = [self._find("batch_argnums", x) for x in settings.batch_argnums]
         own += [self._find("key_argnums", x) for x in settings.key_argnums]
@@ -240,8 +240,8 @@ class Pure:
             return
         raise ValueError(
             f"`fun` changes {self.arguments.name(min(paths))} in place, and the change "
-            "would be lost, because it is being differentiated. Leave it out of `wrt`, or "
-            "change it outside `fun`."
+            "would be lost, because it is being differentiated. Leave it out of `wrt`, "
+            "or change it outside `fun`."
         )
 
     def _same_variables(self, new: Variables) -> Variables:

@@ -116,9 +116,9 @@ def accumulate(
         flush: ArrayLike = False,
         **extra_args: object,
     ) -> tuple[PyTree, WindowState]:
-        if weight is None and isinstance(value, Loss):
-            weight = value.weight if value.reduction is ReduceOp.MEAN else None
         with calls.telling(None) as loss:  # A window inside this one is not the step's.
+            if weight is None and isinstance(value, Loss) and not loss:
+                weight = value.weight if value.reduction is ReduceOp.MEAN else None
             if loss:
                 _check_wrapper(window, loss, weight is not None)
             offered, frozen = window.offer(state, updates, params, local_step, weight)

@@ -114,9 +114,8 @@ class Window:
     @property
     def is_single(self) -> bool:
         """Whether every call closes it."""
-        return (
-            not callable(self.every) and checks.on_host(self.every) and self.every == 1
-        )
+        every = self.every
+        return not callable(every) and checks.on_host(every) and bool(every == 1)
 
     def check_loss(self, loss: OfLoss) -> None:
         """Refuses the loss of a `train_step` that this window cannot add up."""
@@ -446,7 +445,7 @@ def fetch(state: WindowState) -> WindowState:
 
 
 def _end_call(state: WindowState, decision: Decision, like: WindowState) -> WindowState:
-    """Ends a call. A window of weight 0 has not run `_close`, which clears the value."""
+    """Ends a call. A window of weight 0 has not run `_close`, to clear its value."""
     scalars = state.grad_count, state.grad_weight, state.value_sum
     count, weight, value_sum = _sums.clear(scalars, decision.ready)
     state = state._replace(

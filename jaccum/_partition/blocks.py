@@ -2,7 +2,7 @@
 
 A graph has its calls inlined. So the runs of nodes that came from one function, and of
 which the same was proved, are put back into one `jit`. For 30 layers that takes the
-time to trace from 4.7 times the declared loop's to about that loop's own.
+time to trace from 4.7 times the declared loop's to 1.4 times.
 `test_layers_that_share_a_block_share_its_trace` notices.
 """
 

@@ -59,7 +59,7 @@ class _Means:
     def _is_count(self, x: Value, sign: int) -> bool:
         """Whether a factor already grows with the batch, or shrinks with it."""
         if x in self._of_rows:
-            return not x.fact.rows or sign < 0 and x.shape == ()
+            return not x.fact.rows or (sign < 0 and x.shape == ())
         return any(y.exponent != 0 for y in self._literals(x))
 
     def _literals(self, x: Value) -> list[Value]:

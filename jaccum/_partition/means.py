@@ -16,6 +16,8 @@ from jaccum._partition.counts import Count, Counts
 from jaccum._partition.graph import COPY, CUSTOM, Graph, Node, Value
 from jaccum._partition.partition import Partition
 
+_Kind = Literal["shared", "rows", "sum", "positions"]
+
 
 class Term(NamedTuple):
     """A part of a value.
@@ -24,12 +26,12 @@ class Term(NamedTuple):
         kind: It reads no row, is each row's own, is a sum of that over the rows, or is
             the rows' positions in the batch.
         exponent: The power of the batch size that it is multiplied by.
-        count: The key of the count that it is divided by.
+        divisor: The key of the count that it is divided by.
     """
 
-    kind: Literal["shared", "rows", "sum", "positions"]
+    kind: _Kind
     exponent: int = 0
-    count: Hashable = None
+    divisor: Hashable = None
 
 
 class Obstacle(NamedTuple):
@@ -48,6 +50,7 @@ _Form = frozenset[Term | Obstacle]
 _SHARED, _ROWS = Term("shared"), Term("rows")
 _PLAIN: _Form = frozenset({_SHARED, _ROWS})
 _MEET = "has rows that meet"
+_INSIDE = "adds a term that reads no row, in a loop or a branch,"
 _SIZE = "depends on the number of rows, or on their positions,"
 
 
@@ -115,16 +118,18 @@ class _Reader:
             raise NotOneMean(f"{min(obstacles).reason} at {min(obstacles).location}")
         terms = {x for x in form if isinstance(x, Term)} - {_SHARED}
         where = jaxprs.location(*self._last_path())
-        keys = {x.count for x in terms} | {x.key for x in self._tested}
+        keys = {x.divisor for x in terms} | {x.key for x in self._tested}
         if len(keys) > 1 or len({x.exponent for x in terms}) > 1:
             raise NotOneMean(f"adds terms that have different counts at {where}")
         (term,) = terms or [Term("sum", -1)]
         is_sum = term == Term("sum")
-        if term.kind != "sum" or not (is_sum or term.exponent == -(term.count is None)):
+        if term.kind != "sum" or not (
+            is_sum or term.exponent == -(term.divisor is None)
+        ):
             raise NotOneMean(f"{_SIZE} at {where}")
         if is_sum and _SHARED in form:
             raise NotOneMean(f"adds a term that reads no row to a sum at {where}")
-        counts = [x for x in self._found if x.key == term.count]
+        counts = [x for x in self._found if x.key == term.divisor]
         return Mean(
             ReduceOp.SUM if is_sum else ReduceOp.MEAN,
             loss,
@@ -138,7 +143,9 @@ class _Reader:
         )
 
     def _last_path(self) -> tuple[Equation, ...]:
-        return next((node.path for node in reversed(self._nodes) if node.path), ())
+        """That of the last operation in the caller's own code."""
+        paths = (x.path for x in reversed(self._nodes))
+        return next((x for x in paths if jaxprs.location(*x) != jaxprs.NOWHERE), ())
 
     def _splice(self, nodes: Sequence[Node]) -> None:
         """Reads `nodes`, and for a branch on the count its side for a positive one."""
@@ -165,15 +172,8 @@ class _Reader:
         return self._tests.setdefault(x, test[1])
 
     def _obstacle(self, reason: str, path: Sequence[Equation]) -> _Form:
-        return frozenset(
-            {
-                Obstacle(
-                    next(self._order),
-                    reason,
-                    jaxprs.location(*path or self._last_path()),
-                )
-            }
-        )
+        location = jaxprs.location(*self._last_path(), *path)
+        return frozenset({Obstacle(next(self._order), reason, location)})
 
     def _form(self, x: Value) -> _Form:
         if x in self._forms:
@@ -216,15 +216,18 @@ class _Reader:
             return obstacles
         if every <= _PLAIN:
             return frozenset({_SHARED})
-        meets = any(isinstance(x, Term) and (x.kind == "sum" or x.count) for x in every)
+        meets = any(
+            isinstance(x, Term) and (x.kind == "sum" or x.divisor) for x in every
+        )
         return self._obstacle(_MEET if meets else _SIZE, node.path)
 
     def _mixed(self, node: Node, given: Sequence[_Form]) -> _Form:
         if not any(x.fact.rows or x.fact.active for x in node.inputs):
             return self._plain(node, given)
-        reason = f"has rows that meet, or that cannot be followed, in `{jaxprs.name(self._partition.mixed_at[node][-1])}`"
+        path = self._partition.mixed_at[node]
+        reason = f"{_MEET}, or that cannot be followed, in `{jaxprs.name(path[-1])}`"
         obstacles = frozenset(x for x in flow.union(given) if isinstance(x, Obstacle))
-        return obstacles | self._obstacle(reason, self._partition.mixed_at[node])
+        return obstacles | self._obstacle(reason, path)
 
     def _region(self, node: Node, given: Sequence[_Form], x: Value) -> _Form:
         pairs = list(zip(node.inputs, given, strict=True))
@@ -243,15 +246,15 @@ class _Reader:
         out = node.outputs[0]
         if out.fact.positions:
             return self._positions(node, given)
-        if node.name == "iota" and out.fact.rows and out.fact.rows.inner:
-            if node.eqn.params["dimension"] == out.fact.rows.axis:
-                return self._obstacle(_SIZE, node.path)
+        rows = out.fact.rows if node.name == "iota" else None
+        if rows and rows.inner and node.eqn.params["dimension"] == rows.axis:
+            return self._obstacle(_SIZE, node.path)
         if (
             "indices_are_sorted" in node.eqn.params
             and layouts.own_column(node) is not None
+            and len(node.operands[1].fact.positions) == 1
         ):
-            if len(node.operands[1].fact.positions) == 1:
-                given[1] -= {Term("positions")}
+            given[1] -= {Term("positions")}
         form = self._linear(node, given)
         return _with_kind(form, "rows", "sum") if out.fact.summed else form
 
@@ -270,12 +273,9 @@ class _Reader:
         if name == "select_n" and (test := self._test(node.inputs[0])) is not None:
             return given[1 + test]
         added = {*layouts.addends(node)}
-        if not added or not (
-            node.outputs[0].is_inexact
-            or flow.union(given) <= _PLAIN
-            or name != "convert_element_type"
-            or not node.inputs[0].is_inexact
-        ):
+        is_cast = name == "convert_element_type" and node.inputs[0].is_inexact
+        rounds = is_cast and not node.outputs[0].is_inexact
+        if not added or (rounds and not flow.union(given) <= _PLAIN):
             return self._plain(node, given)
         pairs = list(zip(node.operands, given, strict=True))
         others = self._plain(node, [form for x, form in pairs if x not in added])
@@ -286,10 +286,7 @@ class _Reader:
             for i, (x, own) in enumerate(pairs):
                 if x in added and own == {_SHARED} and not x.fact.summed:
                     if self._depth:
-                        return self._obstacle(
-                            "adds a term that reads no row, in a loop or a branch,",
-                            node.path,
-                        )
+                        return self._obstacle(_INSIDE, node.path)
                     self._penalties.add((node, i))
         return form
 
@@ -300,9 +297,10 @@ class _Reader:
         if count := self._counts.read(divisor):
             self._found.append(count)
             return frozenset({Term("shared", -count.exponent, count.key)})
-        if len(form) == 1 and isinstance(term := next(iter(form)), Term):
-            if term.kind in ("shared", "rows") and term.count is None:
-                return frozenset({term._replace(exponent=-term.exponent)})
+        term = next(iter(form)) if len(form) == 1 else None
+        is_plain = isinstance(term, Term) and term.divisor is None
+        if is_plain and term.kind in ("shared", "rows"):
+            return frozenset({term._replace(exponent=-term.exponent)})
         if divisor.fact.trained and any(
             isinstance(x, Term) and x.kind == "sum" for x in form
         ):
@@ -316,16 +314,18 @@ class _Reader:
             for a, b in itertools.product(left, right):
                 if not (isinstance(a, Term) and isinstance(b, Term)):
                     continue
-                kinds = {a.kind, b.kind} - {"shared"} or {"shared"}
-                if a.count is not None and b.count is not None:
+                kinds: set[_Kind] = {x.kind for x in (a, b) if x.kind != "shared"}
+                if a.divisor is not None and b.divisor is not None:
                     yield from self._obstacle("divides by two counts", node.path)
                 elif "positions" in kinds or abs(a.exponent + b.exponent) > 2:
                     yield from self._obstacle(_SIZE, node.path)
                 elif len(kinds) > 1 or a.kind == b.kind == "sum":
                     yield from self._obstacle(_MEET, node.path)
                 else:
-                    count = b.count if a.count is None else a.count
-                    yield Term(kinds.pop(), a.exponent + b.exponent, count)
+                    count = b.divisor if a.divisor is None else a.divisor
+                    yield Term(
+                        next(iter(kinds), "shared"), a.exponent + b.exponent, count
+                    )
 
         return frozenset(
             [*(x for x in left | right if isinstance(x, Obstacle)), *products()]
@@ -368,9 +368,7 @@ class _Reader:
     def _either(self, node: Node, x: Value, forms: Sequence[_Form]) -> _Form:
         form = flow.union(forms)
         if {_SHARED} in forms and not form <= _PLAIN and x.fact.is_shared:
-            return self._obstacle(
-                "adds a term that reads no row, in a loop or a branch,", node.path
-            )
+            return self._obstacle(_INSIDE, node.path)
         return form
 
     def _loop(self, node: Node, given: list[_Form]) -> list[_Form]:
@@ -420,7 +418,7 @@ def _copy(x: Value, own: Value) -> Node:
     return Node(COPY, (), [x], [own], operands=[x])
 
 
-def _with_kind(form: _Form, old: str, new: Literal["rows", "sum"]) -> _Form:
+def _with_kind(form: _Form, old: _Kind, new: _Kind) -> _Form:
     return frozenset(
         x._replace(kind=new) if isinstance(x, Term) and x.kind == old else x
         for x in form

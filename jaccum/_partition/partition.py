@@ -159,7 +159,7 @@ class Partition:
         return self._copy(x, x.fact._replace(summed=False)) if x.fact.summed else x
 
     def _by_rows(self, x: Value) -> Value:
-        """`x` as a loop gets it, if it is given or made whole and seems to have rows."""
+        """`x` as a loop gets it, if it is given or made whole and has a hint."""
         if x.hint is None or not x.fact.is_shared:
             return x
         if self.kind(x) is Kind.SHARED and (x in self.makers or x.fact.trained):

@@ -1,4 +1,4 @@
-"""Which integers count along the rows, to prove `x[arange(rows), labels]` row by row."""
+"""Which integers count along the rows, to prove `x[arange(rows), y]` row by row."""
 
 import itertools
 import math

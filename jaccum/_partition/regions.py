@@ -1,8 +1,9 @@
 """The code inside `rowwise`: where its rows go, and its form for a microbatch.
 
 Such code cannot be retyped for fewer rows, as nothing is known of its primitives. It is
-taken from a microbatch's own trace. The two traces have the same operations, but for those that only change a shape: JAX leaves
-them out where there is nothing to change, as for one row.
+taken from a microbatch's own trace. The two traces have the same operations, but for
+those that only change a shape: JAX leaves them out where there is nothing to change, as
+for one row.
 """
 
 import math
@@ -41,7 +42,7 @@ def draws_by_row(region: Node) -> list[Labels]:
 
 
 def facts(region: Node, inherit: Callable[[Node, Fact], Fact]) -> list[Fact] | None:
-    """What leaves it without rows is a mean, and so a sum of the microbatches' shares."""
+    """What leaves it without rows is a mean: a sum of the microbatches' shares."""
     if region.twin is None or any(hasattr(x.aval, "inner_aval") for x in region.inputs):
         return None
     if not all(draws_by_row(region)):

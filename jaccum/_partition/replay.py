@@ -88,7 +88,7 @@ class Batch(NamedTuple):
             return x.constant
         if x.exponent is None:
             assert x.twin is not None
-            return x.twin.constant if self.twin == self.rows else x.constant
+            return x.twin.val if self.twin == self.rows else x.constant
         a, b = (self.rows, self.traced)[:: x.exponent]
         return jnp.asarray(np.asarray(x.number * a / b).astype(x.aval.dtype))
 

@@ -27,12 +27,12 @@ Pair = collections.namedtuple("Pair", "w b")
 
 
 @pytest.mark.parametrize("params", [{"w": W, "b": 0.0}, [W, [0.5]], Pair(W, 0.0)])
-def test_a_python_float_among_the_parameters_warns(params):
-    with pytest.warns(UserWarning, match=r"params\S+ is a Python float.*jnp.asarray"):
-        trace(lambda _, b: b["x"].mean(), params=params)
+def test_a_python_float_among_the_parameters_has_a_gradient(params):
+    grads = trace(lambda _, b: b["x"].mean(), params=params)[1]
+    assert jax.tree.structure(grads) == jax.tree.structure(params)
 
 
-def test_a_modules_own_float_is_silent():
+def test_a_modules_own_float_is_a_constant():
     model = {"drop": eqx.nn.Dropout(0.1), "norm": eqx.nn.LayerNorm(4)}
     grads = trace(lambda m, b: jax.vmap(m["norm"])(b["x"]).mean(), params=model)[1]
     assert grads["drop"].p is None

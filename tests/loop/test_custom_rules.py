@@ -225,8 +225,7 @@ def test_a_mean_that_is_injected_through_its_rows_counts_once():
     def loss(w, x):
         return jnp.mean(attacher()(x @ w[0], jnp.sin(x @ w[1]).sum(1) / len(x)) ** 2)
 
-    with pytest.warns(UserWarning, match="a sum or a mean"):
-        found = declared.value_and_grad(loss, microbatch_size=3)(W, X)[1]
+    found = declared.value_and_grad(loss, microbatch_size=3)(W, X)[1]
     assert_close(found, jax.grad(loss)(W, X), 1e-4)
 
 
@@ -247,35 +246,19 @@ def two_terms(w, x):
     return masked(w, (x, x[:, 0] > 0)) + jaccum.reduce_loss(x @ w[1])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
-    ("loss", "options", "message"),
+    "loss",
     [
-        (
-            lambda w, x: LOSSES["injects"](w, x) + through(by_norm)(w, x),
-            {},
-            r"`attach` \(.*test_custom_rules.py:\d+\) injects.*not linear",
-        ),
-        (
-            lambda w, x: LOSSES["injects"](w, x) + LOSSES["injects for each row"](w, x),
-            {},
-            "of its own, while.*for each row",
-        ),
-        (two_terms, {}, "`attach`.*2 terms"),
-        (LOSSES["injects"], {"keep_max": [False, True]}, "`attach`.*`keep_max`"),
-        (
-            lambda w, x: attacher(lambda a: jnp.ones_like(a) / len(a))(
-                x, x @ w[0]
-            ).sum(),
-            {},
-            "a sum or a mean",
-        ),
+        lambda w, x: LOSSES["injects"](w, x) + through(by_norm)(w, x),
+        lambda w, x: LOSSES["injects"](w, x) + LOSSES["injects for each row"](w, x),
+        lambda w, x: two_terms(w, x).value,
+        lambda w, x: attacher(lambda a: jnp.ones_like(a) / len(a))(x, x @ w[0]).sum(),
     ],
 )
-def test_rules_that_cannot_be_served_warn_once(loss, options, message):
-    grad_fn = declared.value_and_grad(loss, microbatch_size=3, **options)
-    with pytest.warns(UserWarning, match=message + r".*`jaccum.check`") as caught:
-        jax.eval_shape(grad_fn, list(W), X)
-    assert [x.filename for x in caught] == [__file__]
+def test_rules_that_no_declared_reduction_serves_are_exact_by_default(loss):
+    found = jaccum.value_and_grad(loss, microbatch_size=3)(W, X)
+    assert_close(found, jax.value_and_grad(loss)(W, X), 1e-4)
 
 
 def on_weights(rule):

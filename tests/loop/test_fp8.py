@@ -98,6 +98,21 @@ def test_gradients_and_scaling_state_are_the_big_batchs(replicas):
         assert_close(grads, plain_grad(variables, batch))
 
 
+@pytest.mark.parametrize("layer", [nn.NANOOFp8DotGeneralOp, nn.Fp8DirectDotGeneralOp])
+def test_a_plain_masked_mean_needs_no_reduction(layer):
+    def fun(variables, batch):
+        out = Model(layer).apply(variables, batch["x"])
+        return jnp.sum((out - batch["y"]) ** 2, 1) @ batch["mask"] / batch["mask"].sum()
+
+    batch = make_batch(0)
+    variables = jax.jit(Model(layer).init)(jax.random.key(0), batch["x"])
+    grad_fn = jaccum.value_and_grad(fun, microbatch_size=4, keep_max=KEEP_MAX)
+    found, expected = grad_fn(variables, batch)[1], jax.grad(fun)(variables, batch)
+    np.testing.assert_allclose(histories(found), histories(expected), rtol=0.1)
+    if layer is nn.NANOOFp8DotGeneralOp:
+        assert_close(found, expected)
+
+
 def test_the_layer_that_multiplies_in_fp8_has_the_big_batchs_records():
     def fun(variables, batch):
         out = Model(nn.Fp8DirectDotGeneralOp).apply(variables, batch["x"])

@@ -103,14 +103,14 @@ def test_batch_in_argument_0_may_be_edited():
     np.testing.assert_allclose(mean, 2 * X.mean(), atol=1e-6)
 
 
-def test_lost_metric_warns():
+def test_a_metric_that_would_be_lost_is_refused():
     nnx = pytest.importorskip("flax.nnx")
 
     def evaluate(w, x, metric):
         metric.update(values=x @ w)
         return x.mean()
 
-    with pytest.warns(UserWarning, match=r"changes args\[2\]"):
+    with pytest.raises(ValueError, match=r"changes args\[2\]"):
         declared.microbatch(evaluate, microbatch_size=2)(W, X, nnx.metrics.Average())
 
 

@@ -82,7 +82,7 @@ def in_batch_negatives(p, b):
 
 
 def auto(fun, size=3, **options):
-    return jaccum.value_and_grad(fun, microbatch_size=size, reduction="auto", **options)
+    return jaccum.value_and_grad(fun, microbatch_size=size, **options)
 
 
 def whole(fun, **options):

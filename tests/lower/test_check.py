@@ -1,3 +1,4 @@
+import functools
 import inspect
 import re
 
@@ -13,6 +14,7 @@ from tests.support import make_mesh
 
 P, B = make_params(), make_batch(4)
 KEY = jax.random.key(0)
+declared = functools.partial(jaccum.check, reduction="mean")
 
 
 def line_of(fun, offset=1):
@@ -24,7 +26,7 @@ def line_of(fun, offset=1):
     [
         (models.plain_mean, {}),
         (models.weighted, {"sparse": {k: k == "table" for k in P}}),
-        (models.advantages, {"reduction": "auto", "microbatch_size": 3}),
+        (models.advantages, {"microbatch_size": 3}),
     ],
 )
 def test_a_loss_that_splits(loss, options):
@@ -41,13 +43,11 @@ def test_the_error_is_the_gradients_relative_one():
     errors = optax.tree.sub(split(P, B)[1], expected)
     error = float(optax.tree.norm(errors) / optax.tree.norm(expected))
     worst = max(errors, key=lambda k: jnp.linalg.norm(errors[k].ravel()))
-    assert jaccum.check(models.masked_mean, P, B, tolerance=1) == pytest.approx(
-        error, 1e-4
-    )
+    assert declared(models.masked_mean, P, B, tolerance=1) == pytest.approx(error, 1e-4)
     with pytest.raises(
         ValueError, match=re.escape(f"{error:.2g}, most of all in params['{worst}']")
     ):
-        jaccum.check(models.masked_mean, P, B)
+        declared(models.masked_mean, P, B)
 
 
 def noisy(p, b, key=KEY):
@@ -77,67 +77,63 @@ def promised(p, b):
 clip = jax.custom_vjp(lambda x: x)
 clip.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),))
 
-CAUSES = {
-    "mask": (models.masked_mean, {}, f'meet at {line_of(models.masked_mean)}.*"auto"'),
-    "advantages": (models.advantages, {}, f"meet at {line_of(models.advantages)}"),
-    "negatives": (models.in_batch_negatives, {}, line_of(models.in_batch_negatives, 2)),
-    "inside a Loss": (
-        normalized_terms,
-        {},
-        f"meet at {line_of(normalized_terms, 2)}\\.",
-    ),
-    "beside a Loss": (added_mean, {}, f"{line_of(added_mean)}.*auto"),
-    "rule": (lambda p, b: clip(token_losses(p, b)).mean(), {}, r"meet at .*test_check"),
-    "sum": (lambda p, b: token_losses(p, b).sum(), {}, 'reduction="sum"'),
-    "shared key": (noisy, {}, f"same random numbers at {line_of(noisy)}"),
-    "positions": (counts_rows, {}, f"positions, at {line_of(counts_rows)}"),
-    "transform": (
-        models.plain_mean,
-        {"transform": lambda g: jax.tree.map(jnp.sign, g)},
-        "`transform`",
-    ),
-    "rowwise": (promised, {"reduction": "auto"}, f"rowwise.*{line_of(promised, 2)}"),
+NO_MEANS = {
+    "mask": models.masked_mean,
+    "advantages": models.advantages,
+    "negatives": models.in_batch_negatives,
+    "inside a Loss": normalized_terms,
+    "beside a Loss": added_mean,
+    "rule": lambda p, b: clip(token_losses(p, b)).mean(),
+    "sum": lambda p, b: token_losses(p, b).sum(),
+    "shared key": noisy,
+    "positions": counts_rows,
 }
 
 
-@pytest.mark.grid(name=["mask", "sum", "shared key", "rowwise"])
-@pytest.mark.parametrize("name", CAUSES)
-def test_causes(name):
-    loss, options, cause = CAUSES[name]
-    with pytest.raises(ValueError, match=cause):
-        jaccum.check(loss, P, B, **options)
+@pytest.mark.grid(name=["mask", "shared key"])
+@pytest.mark.parametrize("name", NO_MEANS)
+def test_a_reduction_that_is_not_true(name):
+    with pytest.raises(ValueError, match="Leave `reduction` out"):
+        declared(NO_MEANS[name], P, B)
+    assert jaccum.check(NO_MEANS[name], P, B) < 1e-4
+
+
+def test_other_causes():
+    with pytest.raises(ValueError, match=f"rowwise.*{line_of(promised, 2)}"):
+        jaccum.check(promised, P, B)
+    with pytest.raises(ValueError, match="`transform`"):
+        jaccum.check(models.plain_mean, P, B, transform=optax.tree.ones_like)
+
+
+def test_aux_is_compared_too():
+    def loss(p, b):
+        return models.plain_mean(p, b), {"top": b["reward"].max()}
+
+    with pytest.raises(ValueError, match=r"aux\['top'\] differs"):
+        declared(loss, P, B, has_aux=True)
 
 
 def test_a_value_that_differs_where_the_gradient_does_not():
     with pytest.raises(ValueError, match="The value is"):
-        jaccum.check(lambda p, b: models.plain_mean(p, b) + b["reward"].std(), P, B)
+        declared(lambda p, b: models.plain_mean(p, b) + b["reward"].std(), P, B)
 
 
-@pytest.mark.parametrize("reduction", [None, "auto"])
+@pytest.mark.parametrize("reduction", ["mean", "auto"])
 def test_listed_keys(reduction):
-    with pytest.raises(ValueError, match="Turn the randomness off"):
+    with pytest.raises(ValueError, match="turn the randomness off"):
         jaccum.check(noisy, P, B, KEY, key_argnums=2, reduction=reduction)
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_an_argument_that_was_not_split(size):
-    def loss(p, b, labels):
-        return jnp.mean((token_losses(p, b)[:, 0] - labels) ** 2)
-
-    with pytest.raises(ValueError, match=r"args\[2\].*not split.*batch_argnums"):
-        jaccum.check(loss, P, B, B["reward"], microbatch_size=size)
 
 
 def test_state_that_the_loss_reads():
     def loss(p, b, scale):
         return scale * models.plain_mean(p, b), scale / 2
 
-    with pytest.raises(ValueError, match="carry_state=False"):
-        jaccum.check(loss, P, B, 1.0, state_argnum=2)
-    assert jaccum.check(loss, P, B, 1.0, state_argnum=2, carry_state=False) < 1e-5
+    with pytest.raises(ValueError, match="Leave `carry_state` out"):
+        jaccum.check(loss, P, B, 1.0, state_argnum=2, carry_state=True)
+    assert jaccum.check(loss, P, B, 1.0, state_argnum=2) < 1e-5
 
 
-@pytest.mark.parametrize("reduction", [None, "auto"])
+@pytest.mark.parametrize("reduction", ["mean", "auto"])
 def test_a_model_that_reads_its_padding(reduction):
     def loss(p, b):
         losses = token_losses(p, b)
@@ -167,7 +163,7 @@ def test_the_tolerance_follows_the_dtypes():
         jaccum.check(narrow, P, B, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("reduction", [None, "auto"])
+@pytest.mark.parametrize("reduction", ["mean", "auto"])
 def test_a_loss_with_a_collective_on_a_mesh(reduction):
     def loss(p, b):
         count = jax.lax.pmean(b["mask"].sum(), "data")

@@ -6,8 +6,6 @@ from tests.lower import generated
 from tests.lower.models import assert_exact, whole
 from tests.support import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:Rows meet")
-
 
 @pytest.mark.grid(seed=range(2))
 @pytest.mark.parametrize("seed", range(24))
@@ -20,6 +18,6 @@ def test_value_and_grad(seed):
 @pytest.mark.parametrize("seed", range(24, 30))
 def test_microbatch_and_its_derivative(seed):
     loss, args, size, _ = generated.draw(seed)
-    split = jaccum.microbatch(loss, microbatch_size=size, out_reduction="auto")
+    split = jaccum.microbatch(loss, microbatch_size=size)
     got = jax.jit(jax.value_and_grad(split, has_aux=True))(*args)
     assert_close(got, whole(loss, has_aux=True)(*args), 2e-4)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental import ode
 
 import jaccum
 from tests.lower import models
@@ -102,6 +103,8 @@ LOSSES = {
     "advantages": models.advantages,
     "in-batch negatives": models.in_batch_negatives,
     "flattened": flattened,
+    "sum": lambda p, b: token_losses(p, b).sum(),
+    "root": lambda p, b: jnp.sqrt(models.plain_mean(p, b)),
     "dice": dice,
     "concatenated views": preferences,
     "time-major": time_major,
@@ -163,7 +166,7 @@ def test_the_model_runs_once_where_a_loss_would_do(loss):
     def count(fun):
         return len(shapes(fun, P, make_batch(6), primitive="tanh"))
 
-    by_hand = jaccum.value_and_grad(models.weighted, microbatch_size=2)
+    by_hand = auto(models.weighted, 2, reduction="mean")
     assert count(auto(loss, 2)) == count(by_hand)
     assert count(auto(models.in_batch_negatives, 2)) > count(by_hand)
 
@@ -233,7 +236,6 @@ def test_listed_keys_differ_by_row_and_agree_between_passes(wrap):
     assert (7,) not in shapes(grad_fn, 1.0, x, wrap(KEY), primitive="random_bits")
 
 
-@pytest.mark.filterwarnings("ignore:Rows meet")
 def test_a_count_inside_a_scan_is_not_rounded():
     def loss(p, b):
         def layer(h, w):
@@ -243,6 +245,65 @@ def test_a_count_inside_a_scan_is_not_rounded():
         return h.mean(), (counts, jnp.bincount(b["labels"].ravel(), length=5))
 
     assert_exact(loss, has_aux=True)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(("rows", "size"), [(100, 24), (50, 12), (200, 48)])
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_counts_in_floats_are_whole_numbers(rows, size, in_scan):
+    def counted(h, w):
+        h = jnp.tanh(h @ w)
+        return h, jnp.zeros(4).at[h.argmax(1)].add(1.0)
+
+    def loss(p, b):
+        h = p["table"][b["tokens"][:, 0]]
+        layers = p["layers"]
+        h, counts = lax.scan(counted, h, layers) if in_scan else counted(h, layers[0])
+        return h.mean(), counts.astype(int)
+
+    assert_exact(loss, P, make_batch(rows), size=size, has_aux=True)
+
+
+def test_a_float16_sum_over_rows_does_not_overflow():
+    def loss(w, x):
+        values = jnp.float16(300 * jnp.tanh(w * x))
+        sums = jax.ops.segment_sum(values, jnp.arange(len(x)), len(x))
+        return jnp.mean(jnp.float32(sums) ** 2) / 9e4
+
+    assert_exact(loss, jnp.ones(()), jnp.linspace(1, 2, 512), size=2, tol=1e-2)
+
+
+def test_positions_that_a_reshape_has_moved():
+    def loss(p, b):
+        z = jnp.tile(logits(p, b)[:, 0], (2, 1))
+        pairs = jnp.broadcast_to(jnp.arange(len(z)), (2, len(z))).reshape(-1, 2)
+        return jnp.vdot(z[pairs].sum((1, 2)), jnp.tile(b["reward"], 2))
+
+    assert_exact(loss)
+
+
+def test_the_value_of_a_rule_counts_and_not_its_functions():
+    rounded = jax.custom_jvp(jnp.round)
+    rounded.defjvp(lambda x, t: (x[0], t[0]))
+    assert_exact(lambda p, b: rounded(logits(p, b)).var())
+
+
+def test_a_backward_rule_that_is_not_needed_is_not_run():
+    doubled = jax.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, g: 1 / 0)
+
+    def loss(p, b):
+        z = logits(p, b)
+        return jnp.mean(z * lax.stop_gradient(doubled(z)))
+
+    assert_exact(loss)
+
+
+def test_odeint():
+    def loss(w, x):
+        return ode.odeint(lambda y, _, w: -y * w, x, jnp.arange(2.0), w)[1].mean()
+
+    assert_exact(loss, jnp.array(0.5), B["reward"], tol=1e-4)
 
 
 def test_groups_that_do_not_divide_a_microbatch():
@@ -385,30 +446,13 @@ def test_microbatch_differentiates_its_batch_and_closure():
         return jnp.sum(result["h"] ** 3) + result["top"] * result["rows"]
 
     def split(fun):
-        return jaccum.microbatch(
-            fun, microbatch_size=3, batch_argnums=0, out_reduction="auto"
-        )
+        return jaccum.microbatch(fun, microbatch_size=3, batch_argnums=0)
 
     x = P["table"][B["tokens"]]
     grad_fn = jax.jit(jax.value_and_grad(total, (1, 2)), static_argnums=0)
     assert_close(grad_fn(split, P, x), grad_fn(lambda f: f, P, x), 1e-4)
     made = shapes(lambda *args: grad_fn(split, *args), P, x, primitive="tanh")
     assert {shape[0] for shape in made} == {1, 3}
-
-
-@pytest.mark.parametrize(
-    "option",
-    [{"aux_reduction": "sum"}, {"transform": jnp.sign}, {"skip_empty": True}],
-    ids=lambda option: next(iter(option)),
-)
-def test_options_that_need_microbatches_of_their_own_are_refused(option):
-    with pytest.raises(ValueError, match=f"`{next(iter(option))}`.*auto"):
-        auto(with_metrics, has_aux=True, **option)
-
-
-def test_a_loss_that_takes_one_number_of_rows_is_refused():
-    with pytest.raises(ValueError, match="batch_argnums"):
-        auto(lambda p, b, r: jnp.vdot(token_losses(p, b)[:, 0], r))(P, B, B["reward"])
 
 
 @pytest.mark.parametrize("size", [3, None])

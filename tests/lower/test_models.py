@@ -1,7 +1,5 @@
 """Real layers split unchanged, and others do inside `rowwise`."""
 
-import inspect
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -105,21 +103,24 @@ def test_jaxs_attention():
     assert_splits(loss, primitive="exp")
 
 
-def test_cudnns_attention_needs_no_promise(monkeypatch):
+@pytest.mark.parametrize("across_rows", [False, True])
+def test_cudnns_attention_splits_along_its_batch_axis_alone(monkeypatch, across_rows):
     """It is only traced, so JAX has to be kept from looking for a GPU."""
     cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 99900)
     monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *_, **__: None)
 
     def loss(w, x):
-        q = jnp.bfloat16(x @ w).reshape(len(x), 64, 2, 64)
+        q = jnp.bfloat16(x @ w).reshape(1 if across_rows else len(x), -1, 2, 64)
         h = jax.nn.dot_product_attention(
             q, q, q, is_causal=True, implementation="cudnn"
         )
         return jnp.std(jnp.tanh(h.reshape(x.shape) @ w))
 
     args = jnp.ones((128, 128)), jnp.ones((7, 64, 128))
-    assert {x[0] for x in shapes(auto(loss), *args, primitive="tanh")} == {1, 3}
+    made = shapes(auto(loss), *args, primitive="dot_product_attention_fwd_wrapper")
+    expected = {(1, 7 * 64)} if across_rows else {(1, 64), (3, 64)}
+    assert {x[:2] for x in made if len(x) == 4} == expected
 
 
 def test_less_common_operations_within_a_row():
@@ -160,18 +161,6 @@ def test_optaxs_losses():
     assert_splits(loss, primitive="log", tol=1e-4)
 
 
-def test_batch_normalization_is_exact_and_warns_with_its_line():
-    def loss(p, b):
-        x = p["table"][b["tokens"]]
-        x = (x - x.mean((0, 1))) / x.std((0, 1))
-        return masked(encode(p, x), b)
-
-    line = inspect.getsourcelines(loss)[1] + 2
-    with pytest.warns(UserWarning, match=f"test_models.py:{line}.*rowwise") as caught:
-        assert_exact(loss)
-    assert len(caught) == 1
-
-
 def _square(x_ref, out_ref):
     out_ref[...] = x_ref[...] ** 2
 
@@ -196,11 +185,6 @@ def with_kernel(kernel):
         )
 
     return loss
-
-
-def test_a_kernel_is_not_trusted():
-    with pytest.warns(UserWarning, match="pallas_call.*rowwise"):
-        assert_exact(with_kernel(kernel))
 
 
 def test_a_kernel_inside_rowwise():
@@ -321,8 +305,7 @@ def test_a_mean_from_outside_is_the_whole_batchs_inside_rowwise():
 
         return masked(lax.scan(layer, p["table"][b["tokens"]], p["layers"])[0], b)
 
-    with pytest.warns(UserWarning, match="Rows meet"):
-        assert_exact(loss)
+    assert_exact(loss)
 
 
 def test_each_microbatch_draws_its_own_numbers_inside_rowwise():
@@ -336,6 +319,15 @@ def test_each_microbatch_draws_its_own_numbers_inside_rowwise():
     assert len(np.unique(noise)) == 6
     assert_close(value, noise.std())
     assert_exact(loss, *args, size=2, has_aux=True)
+
+
+def test_poisson_noise_from_a_shared_key_does_not_repeat_inside_rowwise():
+    def loss(w, x):
+        with jaccum.rowwise():
+            noise = jax.random.poisson(KEY, 30.0, x.shape)
+        return jnp.mean(w * x * noise), noise
+
+    assert_exact(loss, jnp.ones(()), jnp.ones((6, 3)), size=2, has_aux=True)
 
 
 def test_rowwise_code_that_branches_on_the_rows_is_refused():

@@ -1,5 +1,3 @@
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +36,7 @@ def arrays(*objects):
 
 def test_value_gradient_and_statistics_are_the_whole_batchs():
     ours, theirs = Model(), Model()
-    options = {"microbatch_size": 3, "has_aux": True, "reduction": "auto"}
+    options = {"microbatch_size": 3, "has_aux": True}
     got = jaccum.nnx.value_and_grad(loss, **options)(ours, B)
     assert_close(got, nnx.jit(nnx.value_and_grad(loss, has_aux=True))(theirs, B), 1e-4)
     assert_close(arrays(ours), arrays(theirs))
@@ -49,9 +47,30 @@ def test_train_step():
     optimizers = [
         nnx.Optimizer(x, optax.sgd(0.1), wrt=nnx.Param) for x in (ours, theirs)
     ]
-    options = {"microbatch_size": 3, "has_aux": True, "reduction": "auto"}
+    options = {"microbatch_size": 3, "has_aux": True}
     jaccum.nnx.train_step(loss, **options)(ours, optimizers[0], B)
     optimizers[1].update(theirs, nnx.jit(nnx.grad(loss, has_aux=True))(theirs, B)[0])
+    assert_close(arrays(ours), arrays(theirs), 1e-4)
+
+
+def test_dropout_draws_the_whole_batchs_masks():
+    ours, theirs = Model(0.5), Model(0.5)
+    grad_fn = jaccum.nnx.value_and_grad(loss, microbatch_size=3, has_aux=True)
+    oracle = nnx.jit(nnx.value_and_grad(loss, has_aux=True))
+    for _ in range(2):
+        assert_close(grad_fn(ours, B), oracle(theirs, B), 1e-4)
+
+
+def test_a_window_weighs_by_the_count_of_a_plain_loss():
+    def masked(model, b):
+        return jnp.sum(model(b["tokens"]).sum(2) ** 2 * b["mask"]) / b["mask"].sum()
+
+    ours, theirs = Model(), Model()
+    tx, step = optax.sgd(0.1), jaccum.nnx.train_step(masked, microbatch_size=2)
+    optimizer = nnx.Optimizer(ours, jaccum.accumulate(tx, 2), wrt=nnx.Param)
+    for rows in (slice(0, 3), slice(3, None)):
+        step(ours, optimizer, jax.tree.map(lambda x, rows=rows: x[rows], B))
+    nnx.Optimizer(theirs, tx, wrt=nnx.Param).update(theirs, nnx.grad(masked)(theirs, B))
     assert_close(arrays(ours), arrays(theirs), 1e-4)
 
 
@@ -61,29 +80,29 @@ def test_a_stream_differs_by_row_and_call_and_not_by_pass():
         return jnp.std(kept * model.norm.scale[0]), kept
 
     model, x = Model(0.5), jnp.ones((6, 64))
-    options = {"microbatch_size": 2, "has_aux": True, "reduction": "auto"}
+    options = {"microbatch_size": 2, "has_aux": True}
     grad_fn = jaccum.nnx.value_and_grad(dropped, **options)
     ((value, first), grads), ((_, second), _) = grad_fn(model, x), grad_fn(model, x)
     assert len(np.unique(np.concatenate([first, second]), axis=0)) == 12
     assert_close((value, grads["norm"]["scale"][0]), (first.std(),) * 2)
 
 
-def test_check_finds_the_line_and_changes_nothing():
+def test_check_changes_nothing():
     model = Model()
     before = arrays(model)
-    assert jaccum.nnx.check(loss, model, B, has_aux=True, reduction="auto") < 1e-4
-    line = inspect.getsourcelines(loss)[1] + 2
-    with pytest.raises(ValueError, match=f"rows meet at .*test_nnx.py:{line}"):
-        jaccum.nnx.check(loss, model, B, has_aux=True, aux_reduction="concat")
+    assert jaccum.nnx.check(loss, model, B, has_aux=True) < 1e-4
+    with pytest.raises(ValueError, match="Leave `reduction` out"):
+        jaccum.nnx.check(
+            loss, model, B, has_aux=True, reduction="mean", aux_reduction="concat"
+        )
     assert_same(arrays(model), before)
 
 
-def test_check_says_to_turn_dropout_off():
+def test_check_passes_with_dropout_unless_a_reduction_is_declared():
     def mean(model, b):
         return jnp.mean(model(b["tokens"]) ** 2)
 
     model = Model(0.5)
-    with pytest.raises(ValueError, match="Turn the randomness off"):
-        jaccum.nnx.check(mean, model, B)
-    model.eval()
     assert jaccum.nnx.check(mean, model, B) < 1e-5
+    with pytest.raises(ValueError, match="turn the randomness off"):
+        jaccum.nnx.check(mean, model, B, reduction="mean")

@@ -1,4 +1,4 @@
-"""Meshes, mapped replicas and windows."""
+"""Meshes and mapped replicas."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,7 @@ import optax
 import pytest
 
 import jaccum
-from benchmarks import hlo
-from tests import support
+from benchmarks import hlo, processes
 from tests.lower import models
 from tests.lower.models import auto, make_batch, make_params, whole
 from tests.support import MAPS, assert_close, by_replica, make_mesh, replica
@@ -103,124 +102,145 @@ def test_mapped_replicas_are_exact_for_a_loss(name, size):
     assert_close(replica((count, mean, value.weight)), (17, z.mean(), B["mask"].sum()))
 
 
-@pytest.mark.parametrize("name", ["pmap", "checked"])
-def test_mapped_replicas_are_weighted_by_rows_and_say_so(name):
-    def run(loss):
-        grad_fn = auto(loss, 2, axis_name="data")
-        return replica(MAPS[name](lambda b: grad_fn(P, b))(by_replica(B)))
+def on_replicas(name, loss, *args, size=2, **options):
+    grad_fn = auto(loss, size, axis_name="data", **options)
+    return MAPS[name](lambda b: grad_fn(P, b, *args))(by_replica(B))
 
-    assert_close(run(models.plain_mean), whole(models.plain_mean)(P, B))
-    with pytest.warns(UserWarning, match=r"models.py:\d+.*jaccum.Loss"):
-        got = run(models.with_penalty)
-    each = jax.vmap(whole(models.with_penalty), (None, 0))(P, by_replica(B))
-    assert_close(got, jax.tree.map(lambda x: x.mean(0), each))
+
+def noisy(p, b):
+    z = models.logits(p, b)
+    return jnp.mean((z + jax.random.normal(jax.random.key(0), z.shape)) ** 2)
+
+
+def normalized(p, b):
+    x = jax.nn.standardize(p["table"][b["tokens"]], (0, 1))
+    return jnp.mean(models.encode(p, x) ** 2)
+
+
+GLOBAL = {
+    "mean": models.plain_mean,
+    "masked": models.masked_mean,
+    "sum": lambda p, b: models.token_losses(p, b).sum(),
+    "by its length": lambda p, b: models.token_losses(p, b).sum() / len(b["mask"]),
+    "several terms": models.with_penalty,
+    "advantages": models.advantages,
+    "largest": lambda p, b: models.token_losses(p, b).max(),
+    "noise": noisy,
+    "batch normalization": normalized,
+}
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", MAPS)
+@pytest.mark.parametrize("loss", GLOBAL)
+def test_mapped_replicas_give_the_global_batchs_result(name, loss):
+    got = on_replicas(name, GLOBAL[loss])
+    assert_close(replica(got, 3), whole(GLOBAL[loss])(P, B), 2e-5)
+
+
+@pytest.mark.grid(name=["pmap"])
+@pytest.mark.parametrize("name", MAPS)
+def test_and_its_metrics_and_state(name):
+    def loss(p, b, mean):
+        z = models.logits(p, b)
+        metrics = z.max(), jnp.sum(z > 0), jnp.any(z > 1), z.std(), z.mean((0, 1))
+        return models.masked_mean(p, b), 0.9 * mean + 0.1 * z.mean(), metrics
+
+    value, _ = on_replicas(name, loss, 1.0, state_argnum=2, has_aux=True)
+    assert_close(replica(value, 1), loss(P, B, 1.0))
+
+
+def test_a_replica_of_one_row_or_of_no_tokens():
+    batch = make_batch(4)
+    batch["mask"] = batch["mask"].at[2].set(0)
+    grad_fn = auto(models.with_z_loss, 1, axis_name="data")
+    got = MAPS["checked"](lambda b: grad_fn(P, b))(by_replica(batch))
+    assert_close(replica(got, 2), whole(models.with_z_loss)(P, batch))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        models.in_batch_negatives,
+        lambda p, b: jnp.sort(models.token_losses(p, b)[:, 0])[1],
+        lambda p, b: jnp.diff(models.token_losses(p, b), axis=0).mean(),
+        lambda p, b: models.token_losses(p, b)[0].mean(),
+    ],
+    ids=["pairs", "sort", "neighbours", "index"],
+)
+def test_rows_that_meet_in_another_way_are_refused(loss):
+    with pytest.raises(ValueError, match=r'\.py:\d+.*reduction="mean".*plain `jit`'):
+        on_replicas("vmap", loss)
+
+
+def test_a_draw_that_has_no_parts_asks_for_its_key():
+    def loss(p, b, key):
+        noise = jax.random.beta(key, 1.0, 2.0, b["reward"].shape)
+        return jnp.mean(noise * p["scale"]), noise
+
+    with pytest.raises(ValueError, match="`key_argnums`"):
+        on_replicas("vmap", loss, jax.random.key(0), has_aux=True)
+    options = {"has_aux": True, "key_argnums": 2}
+    (_, noise), grads = on_replicas("vmap", loss, jax.random.key(0), **options)
+    assert len(np.unique(noise)) == 12
+    assert_close(grads["scale"][0], noise.mean())
+
+
+def gathered_negatives(p, b):
+    z = models.logits(p, b)
+    others = jax.lax.all_gather(z[:, 1], "data", tiled=True)
+    labels = jnp.arange(len(z)) + len(z) * jax.lax.axis_index("data")
+    scores = z[:, 0] @ others.T * jnp.exp(p["scale"])
+    return optax.softmax_cross_entropy_with_integer_labels(scores, labels).mean()
+
+
+def summed_count(p, b):
+    total = jnp.sum(models.token_losses(p, b) * b["mask"])
+    return jax.lax.psum(total, "data") / jax.lax.psum(b["mask"].sum(), "data")
+
+
+def own_count(p, b):
+    return models.masked_mean(p, b) + 0 * jax.lax.axis_index("data")
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", ["pmap", "checked"])
+@pytest.mark.parametrize(
+    ("loss", "oracle"),
+    [
+        (gathered_negatives, models.in_batch_negatives),
+        (summed_count, models.masked_mean),
+        (own_count, models.masked_mean),
+    ],
+)
+def test_a_loss_that_names_the_axis_is_written_for_one_replica(name, loss, oracle):
+    assert_close(replica(on_replicas(name, loss)), whole(oracle)(P, B), 2e-5)
+
+
+def test_replicas_add_one_small_collective_and_none_in_the_loop():
+    def collectives(loss, **options):
+        grad_fn = auto(loss, 1, axis_name="data", **options)
+        specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+        mapped = jax.shard_map(grad_fn, mesh=make_mesh(data=4), **specs)
+        return hlo.collectives(jax.jit(mapped).lower(P, B).compile())
+
+    ours = collectives(models.masked_mean)
+    declared = collectives(models.weighted, reduction="mean")
+    assert not any(x.in_loop for x in ours)
+    assert len(ours) <= len(declared) + 1
+    assert sum(x.nbytes for x in ours) <= hlo.nbytes(P) + 32
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_big_batch():
+    outputs = processes.launch("tests.lower.two_processes", timeout=240)
+    assert [out.split()[-1] for out in outputs] == ["matched"] * 2
 
 
 def test_microbatch_over_mapped_replicas():
     def fun(p, b):
         return models.weighted(p, b), models.token_losses(p, b)
 
-    split = jaccum.microbatch(
-        fun, microbatch_size=2, out_reduction="auto", axis_name="data"
-    )
+    split = jaccum.microbatch(fun, microbatch_size=2, axis_name="data")
     loss, losses = MAPS["checked"](lambda b: split(P, b))(by_replica(B))
     assert_close((replica(loss), losses.reshape(12, 3)), fun(P, B))
-
-
-def train(step, batches):
-    params, state = P, step.init(P)
-    for batch in batches:
-        params, state, _ = step(params, state, batch)
-    return params, state
-
-
-def descend(loss, batch):
-    return optax.tree.sub(P, whole(loss)(P, batch)[1])
-
-
-def stepper(loss, tx, size=2):
-    return jaccum.train_step(loss, tx, microbatch_size=size, reduction="auto")
-
-
-def test_train_step():
-    params, _ = train(stepper(models.in_batch_negatives, optax.sgd(1.0), 5), [B])
-    assert_close(params, descend(models.in_batch_negatives, B))
-
-
-def penalized_mean(p, b):
-    z = jax.checkpoint(models.logits)(p, b).reshape(-1, 5)
-    picked = z[jnp.arange(len(z)), b["labels"].ravel()]
-    return jnp.sum(picked / len(z)) + p["scale"] ** 2 + b["reward"].mean()
-
-
-BATCHES = [make_batch(8, seed=1), make_batch(4, seed=2)]
-BOTH = support.concat(BATCHES)
-
-
-@pytest.mark.grid
-@pytest.mark.parametrize("size", [3, None])
-@pytest.mark.parametrize(
-    ("loss", "oracle"),
-    [(models.weighted, models.masked_mean), (penalized_mean, penalized_mean)],
-    ids=["Loss", "plain mean"],
-)
-def test_a_window_is_exact_for_a_loss_and_a_plain_mean(loss, oracle, size):
-    step = stepper(loss, jaccum.accumulate(optax.sgd(1.0), 2), size)
-    params, state = train(step, BATCHES)
-    assert_close((params, state.value), (descend(oracle, BOTH), oracle(P, BOTH)))
-
-
-@pytest.mark.grid
-@pytest.mark.parametrize("size", [3, None])
-@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["alone", "wrapped"])
-def test_a_window_weighs_other_losses_by_rows_and_says_so(size, wrap):
-    step = stepper(models.advantages, wrap(jaccum.accumulate(optax.sgd(1.0), 2)), size)
-    with pytest.warns(UserWarning, match=r"window.*models.py:\d+.*jaccum.Loss"):
-        params, _ = train(step, BATCHES)
-    first, second = (descend(models.advantages, batch) for batch in BATCHES)
-    assert_close(params, jax.tree.map(lambda a, b: (2 * a + b) / 3, first, second))
-
-
-def test_a_window_warns_of_a_loss_that_it_cannot_read():
-    def loss(p, b):
-        return models.token_losses(p, b).reshape(8, 3).std()
-
-    step = stepper(loss, jaccum.accumulate(optax.sgd(1.0), 2), None)
-    with pytest.warns(UserWarning, match="cannot be shown to be a plain mean"):
-        train(step, BATCHES[:1])
-
-
-def test_a_summed_window():
-    def loss(p, b):
-        return models.token_losses(p, b).sum() / 9
-
-    tx = jaccum.accumulate(optax.sgd(1.0), 2, reduction="sum")
-    params, state = train(stepper(loss, tx), BATCHES)
-    assert_close((params, state.value), (descend(loss, BOTH), loss(P, BOTH)))
-    with pytest.raises(ValueError, match="sum"):
-        train(stepper(models.plain_mean, tx), BATCHES)
-
-
-@pytest.mark.parametrize("optimize", [True, False])
-def test_a_rule_in_a_window_gets_the_whole_calls_cotangent(optimize):
-    clip = jax.custom_vjp(lambda x: x)
-    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.02, 0.02),))
-
-    def loss(p, b):
-        return jnp.mean(clip(models.logits(p, b)) ** 2)
-
-    tx = jaccum.accumulate(optax.sgd(1.0), 1)
-    step = jaccum.train_step(
-        loss, tx, microbatch_size=5, reduction="auto", optimize=optimize
-    )
-    assert_close(train(step, [B])[0], descend(loss, B))
-
-
-def test_a_window_on_a_mesh():
-    tx = jaccum.accumulate(
-        optax.sgd(1.0), 2, axis_name="data", frozen={k: k == "out" for k in P}
-    )
-    with jax.set_mesh(make_mesh(data=4)):
-        params, state = train(stepper(models.weighted, tx, 1), BATCHES)
-    assert_close(params, descend(models.masked_mean, BOTH) | {"out": P["out"]})
-    assert_close(state.value, models.masked_mean(P, BOTH))

@@ -73,6 +73,7 @@ def test_it_equals_the_gradient_and_the_update_with_dropout_and_statistics():
         return loss(model, batch), errors(model, batch)
 
     options = {"microbatch_size": 4, "has_aux": True, "aux_reduction": "concat"}
+    options["reduction"] = "mean"
     step = jaccum.nnx.train_step(fun, **options)
     grad_fn = jaccum.nnx.value_and_grad(fun, **options)
     tx = jaccum.accumulate(optax.sgd(0.1, momentum=0.5), 2)
@@ -255,7 +256,7 @@ def test_a_metric_that_the_loss_resets_is_of_the_last_batch(options):
 
 
 @pytest.mark.parametrize("options", COMBINED)
-def test_a_metric_that_cannot_be_added_up_warns(options):
+def test_a_metric_that_cannot_be_added_up_is_refused(options):
     def fun(model, batch, metric):
         metric.update(values=batch["x"])
         return loss(model, batch)
@@ -265,10 +266,9 @@ def test_a_metric_that_cannot_be_added_up_warns(options):
     )
     with (
         jax.set_mesh(support.make_mesh(data=2)),
-        pytest.warns(UserWarning, match="count.*`aux`") as caught,
+        pytest.raises(ValueError, match="count.*`aux`"),
     ):
         grad_fn(Net(), BATCHES[0], nnx.metrics.Welford())
-    assert [x.filename for x in caught] == [__file__]
 
 
 @pytest.mark.grid(replicas=[2])

@@ -412,11 +412,11 @@ def test_nor_does_one_that_is_mapped_over_its_layers(transform, axis):
 @pytest.mark.grid
 @pytest.mark.parametrize("name", ["none", "remat", "carry", "cond"])
 @pytest.mark.parametrize("layer", [{"rate": 0.5}, {"norm": True}], ids=str)
-def test_the_plain_function_warns_of_a_model_that_changes_itself(layer, name):
+def test_the_plain_function_refuses_a_model_that_changes_itself(layer, name):
     grad_fn = jaccum.value_and_grad(
         lambda model, x: TRANSFORMS[name](model, x).mean(), microbatch_size=4
     )
-    with pytest.warns(UserWarning, match=r"(count|mean).*jaccum\.nnx"):
+    with pytest.raises(ValueError, match=r"(count|mean).*jaccum\.nnx"):
         jax.eval_shape(grad_fn, Net(**layer), BATCH["x"])
 
 
@@ -434,11 +434,11 @@ def test_what_is_sown_has_to_be_taken_out_again():
     support.assert_same(jax.tree.leaves(sown), [BATCH["x"]])
 
 
-def test_a_change_to_a_differentiated_variable_warns():
+def test_a_change_to_a_differentiated_variable_is_refused():
     grad_fn = jaccum.nnx.value_and_grad(
         loss, microbatch_size=4, wrt=(nnx.Param, nnx.BatchStat)
     )
-    with pytest.warns(UserWarning, match=r"model\.norm\.mean.*`wrt`"):
+    with pytest.raises(ValueError, match=r"model\.norm\.mean.*`wrt`"):
         jax.eval_shape(grad_fn, Net(norm=True), BATCH)
 
 
@@ -459,14 +459,12 @@ def test_a_variable_without_a_plain_array_is_refused_not_skipped(kind, wrap):
 @pytest.mark.grid
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("kind", ["hijax", "ref"])
-def test_the_plain_function_warns_that_such_a_variable_has_no_gradient(kind, wrap):
+def test_the_plain_function_refuses_such_a_variable_too(kind, wrap):
     model = Net()
     model.last = nnx.with_vars(model.last, **{kind: True})
     grad_fn = wrap(jaccum.value_and_grad(loss, microbatch_size=4))
-    with pytest.warns(UserWarning, match=r"last.*gets no gradient.*with_vars"):
-        _, grads = grad_fn(model, BATCH)
-    expected = plain_grad(Net(), BATCH)["first"]["kernel"][...]
-    np.testing.assert_allclose(grads.first.kernel[...], expected, atol=1e-5)
+    with pytest.raises(TypeError, match=r"last.*with_vars"):
+        grad_fn(model, BATCH)
 
 
 @pytest.mark.parametrize(

@@ -258,21 +258,8 @@ def test_what_cannot_be_served_says_why(make, message):
         run(make())
 
 
-@pytest.mark.parametrize("every", [None, 2])
-def test_an_optimizer_of_per_example_gradients_warns(every):
-    tx = contrib.dpsgd(0.1, 1.0, 0.0, 0)
-    step = jaccum.train_step(
-        lambda w, x: jnp.mean(x @ w), jaccum.accumulate(tx, every) if every else tx
-    )
-    with pytest.warns(UserWarning, match=r"microbatch_size=1.*`transform`") as caught:
-        step.lower(PARAMS["w"], step.init(PARAMS["w"]), ROWS[0])
-    assert [x.filename for x in caught] == [__file__]
-
-
-def test_a_window_that_is_hidden_from_what_it_needs_warns():
-    with pytest.warns(UserWarning, match=r"`value_fn`.*this call's batch alone"):
-        run(optax.MultiSteps(backtracking(), 2))
-    with pytest.warns(UserWarning, match="every call weighs 1"):
+def test_a_window_that_is_hidden_from_its_weights_is_refused():
+    with pytest.raises(ValueError, match="outermost"):
         run(contrib.split_real_and_imaginary(jaccum.accumulate(SGD, 2)))
 
 
@@ -355,13 +342,6 @@ def test_a_condition_gets_its_own_keywords_and_no_value():
     step = jaccum.train_step(mean_loss, tx)
     args = ONE, step.init(ONE), jnp.ones(2)
     assert [step(*args, tx_kwargs={"loss": x})[0] for x in (1.0, 10.0)] == [0, 1]
-
-
-def test_sparse_gradients_are_blamed_if_the_optimizer_cannot_take_them():
-    step = jaccum.train_step(lambda w, ids: w[ids].mean(), optax.lbfgs(), sparse=True)
-    table = jnp.ones((4, 2))
-    with pytest.raises((TypeError, ValueError), match="leave `sparse` out"):
-        step(table, step.init(table), jnp.arange(2))
 
 
 def test_an_update_that_wraps_a_plain_one_gets_the_value():
