@@ -1,4 +1,4 @@
-"""What `reduction="auto"` costs to trace and to run, beside a rewritten loss."""
+"""What an unchanged loss costs to trace and to run, beside a rewritten one."""
 
 import dataclasses
 import functools
@@ -16,23 +16,27 @@ from benchmarks.harness import mib, ms, race, table, times
 TINY = decoder.Decoder(width=256, hidden=512, depth=4, vocabulary=1024, length=32)
 
 
-def trace_seconds(model, loss, contestant):
-    """From empty caches, as in a program that has just started."""
-    grad_fn = loss(model, contestant, 1)
+def trace_seconds(model, row, contestant):
+    """Processor time from empty caches, as in a program that has just started."""
+    if row == auto.WINDOW:
+        fun, arguments = auto.window(model, contestant)
+    else:
+        fun = auto.LOSSES[row](model, contestant, 1)
+        arguments = model.params(), model.batch(MICROBATCHES)
     jax.clear_caches()
-    start = time.perf_counter()
-    jax.jit(grad_fn).trace(model.params(), model.batch(MICROBATCHES))
-    return time.perf_counter() - start
+    start = time.process_time()
+    jax.jit(fun).trace(*arguments)
+    return time.process_time() - start
 
 
-def tracing(rounds=5):
+def tracing(rounds=3):
     unrolled = dataclasses.replace(decoder.FULL.unrolled(), depth=decoder.FULL.depth)
     for layers, model in {"Scanned": decoder.FULL, "Unrolled": unrolled}.items():
-        for name, loss in auto.LOSSES.items():
-            trace = functools.partial(trace_seconds, model, loss)
+        for row in auto.ROWS:
+            trace = functools.partial(trace_seconds, model, row)
             seconds = [list(map(trace, auto.CONTESTANTS)) for _ in range(rounds)]
             ours, theirs = map(statistics.median, zip(*seconds, strict=True))
-            yield name, layers, ms(ours), ms(theirs), times(ours / theirs)
+            yield row, layers, ms(ours), ms(theirs), times(ours / theirs)
 
 
 def gradient_step(grad_fn, params, batch):
@@ -61,7 +65,7 @@ def running(rows=64, size=8):
 
 def main():
     harness.print_machine()
-    header = ['`"auto"`', "By hand", "Ratio"]
+    header = ["Unchanged", "Declared", "Ratio"]
     table(["Time to trace", "Layers", *header], tracing())
     table(["Time to run, temporaries", *header], running())
 

@@ -1,4 +1,4 @@
-"""`microbatch`'s gradient of a loss with in-batch negatives, beside the other ways."""
+"""The gradient of a loss with in-batch negatives, in several ways."""
 
 import functools
 
@@ -42,6 +42,9 @@ def contestants():
     ours = jaccum.microbatch(embed, microbatch_size=SIZE, out_reduction="concat")
     return {
         "Unsplit": through(embed),
+        "One microbatch's negatives": jaccum.value_and_grad(
+            loss, microbatch_size=SIZE, reduction="mean"
+        ),
         "`jaccum.value_and_grad`": jaccum.value_and_grad(loss, microbatch_size=SIZE),
         "`jaccum.microbatch`": through(ours),
         "`lax.map` and `jax.checkpoint`": through(mapped),
@@ -53,7 +56,7 @@ def rows():
     shape = MICROBATCHES * SIZE, 2, LENGTH
     pairs = jax.random.randint(jax.random.key(0), shape, 0, MODEL["vocabulary"])
     steps = [step_of(grad_fn, weights, pairs) for grad_fn in grad_fns.values()]
-    seconds = race(steps, rounds=5)
+    seconds = race(steps, rounds=3)
     truth = steps[0].carry[1]
     for name, step, time in zip(grad_fns, steps, seconds, strict=True):
         error = optax.tree.norm(optax.tree.sub(step.carry[1], truth))
@@ -69,7 +72,7 @@ def rows():
 
 def main():
     harness.print_machine()
-    time = ["Time", "Over `value_and_grad`'s"]
+    time = ["Time", "Over a single pass"]
     memory = ["Temporaries", "Over the unsplit batch's"]
     table(["In-batch negatives", "Gradient's relative error", *time, *memory], rows())
 

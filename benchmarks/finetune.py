@@ -35,7 +35,7 @@ def contestants(loss, tx, size):
         return lambda carry, batch: update_step(tx)(carry, grad_fn(carry[0], batch))
 
     def whole(weights, batch):
-        return jax.grad(lambda weights: loss(weights, batch).value)(weights)
+        return jax.grad(loss)(weights, batch)
 
     mean = optax.microbatching.AccumulationType.MEAN
     return {

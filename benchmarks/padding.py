@@ -12,7 +12,7 @@ ROWS, SIZE = 32, 4
 
 def loss(weights, batch):
     tokens, mask = batch
-    return jaccum.reduce_loss(transformer.token_losses(weights, tokens), mask)
+    return jnp.sum(transformer.token_losses(weights, tokens) * mask) / mask.sum()
 
 
 def grad_fn(skip_empty):

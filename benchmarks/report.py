@@ -15,7 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGE = ROOT / "docs/benchmarks.md"
 NO_GPU = "**No GPU figure has been timed.** The command has run only with `--tiny`."
 COMPILED = {
-    "h100": ["one-call", "many-calls", "auto", "trim", "meshes", "fit"],
+    "h100": ["one-call", "many-calls", "auto", "stages", "trim", "meshes", "fit"],
     "v5p": ["one-call", "many-calls", "meshes"],
 }
 TIMED = [
@@ -27,6 +27,7 @@ TIMED = [
     "microbatch",
     "sizes",
     "auto",
+    "stages",
     "encoder",
     "sparse",
     "tracing",

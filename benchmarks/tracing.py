@@ -30,7 +30,7 @@ def dense(x, weights):
 
 
 def grad_fns(layer, is_masked):
-    """jaccum's and optax's. With a mask, optax sums, and divides at the end."""
+    """jaccum's, with a declared reduction too, and optax's, which divides last."""
 
     def errors(params, batch):
         x = batch["x"]
@@ -40,7 +40,7 @@ def grad_fns(layer, is_masked):
 
     def loss(params, batch):
         if is_masked:
-            return jaccum.reduce_loss(errors(params, batch), batch["mask"])
+            return summed(params, batch) / batch["mask"].sum()
         return errors(params, batch).mean()
 
     def summed(params, batch):
@@ -55,7 +55,13 @@ def grad_fns(layer, is_masked):
         total = optax.microbatch(jax.value_and_grad(summed), 1, SIZE)(params, batch)
         return optax.tree.scale(1 / batch["mask"].sum(), total)
 
-    return jaccum.value_and_grad(loss, microbatch_size=SIZE), peer
+    def weighted(params, batch):
+        return jaccum.reduce_loss(errors(params, batch), batch["mask"])
+
+    declared = jaccum.value_and_grad(
+        weighted if is_masked else loss, microbatch_size=SIZE, reduction="mean"
+    )
+    return jaccum.value_and_grad(loss, microbatch_size=SIZE), declared, peer
 
 
 def seconds(grad_fn, params):
@@ -76,15 +82,18 @@ def rows(layers, leaves, rounds):
     blocks, pairs = [BLOCK] * layers, [(MATRIX, VECTOR)] * (leaves // 2)
     for name, layer, params, is_masked in [
         (f"{layers} unrolled layers", block, blocks, False),
-        (f"{leaves:,} leaves, with a `Loss`", dense, pairs, True),
+        (f"{leaves:,} leaves, masked", dense, pairs, True),
         (f"{layers} layers, one jitted block", jax.jit(block), blocks, False),
     ]:
         found = [
             [t for fun in grad_fns(layer, is_masked) for t in seconds(fun, params)]
             for _ in range(rounds)
         ]
-        ours, lowered, peer, theirs = map(statistics.median, zip(*found, strict=True))
-        yield name, ms(ours), ms(peer), times(ours / peer), times(lowered / theirs)
+        ours, lowered, declared, _, peer, theirs = map(
+            statistics.median, zip(*found, strict=True)
+        )
+        ratios = ours / declared, ours / peer, lowered / theirs
+        yield name, ms(ours), ms(declared), ms(peer), *map(times, ratios)
 
 
 def main(argv=None):
@@ -94,7 +103,8 @@ def main(argv=None):
     parser.add_argument("--tiny", action="store_true", help="only show that it runs")
     sizes = (2, 4, 1) if parser.parse_args(argv).tiny else (60, 1000, 3)
     harness.print_machine()
-    header = ["Tracing", "jaccum", "`optax.microbatch`", "Ratio", "With lowering"]
+    header = ["Tracing", "jaccum", "Declared", "`optax.microbatch`"]
+    header += ["Over declared", "Over optax", "With lowering"]
     table(header, rows(*sizes))
 
 

@@ -80,4 +80,4 @@ def test_buckets_by_hand_hold_every_row_whole(name):
 
 def test_tracing_prints_its_table(capsys):
     tracing.main(["--tiny"])
-    assert capsys.readouterr().out.count(" ms |") == 6
+    assert capsys.readouterr().out.count(" ms |") == 9

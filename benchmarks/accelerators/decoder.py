@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import jaccum
 from benchmarks import harness
 
 HEAD = 128
@@ -86,13 +85,10 @@ class Decoder:
         logits = self.logits(params, batch["tokens"]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
 
-    def loss(self, params, batch):
-        return jaccum.reduce_loss(self.token_losses(params, batch), batch["mask"])
-
     def summed_loss(self, params, batch):
         return jnp.sum(self.token_losses(params, batch) * batch["mask"])
 
-    def mean_loss(self, params, batch):
+    def loss(self, params, batch):
         return self.summed_loss(params, batch) / batch["mask"].sum()
 
 

@@ -23,7 +23,7 @@ def models(decoder):
 
 def plain_step(model, tx):
     def step(params, state, batch):
-        value, grads = jax.value_and_grad(model.mean_loss)(params, batch)
+        value, grads = jax.value_and_grad(model.loss)(params, batch)
         return *update_step(tx)((params, state), grads), value
 
     return step

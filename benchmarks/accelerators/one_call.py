@@ -40,7 +40,7 @@ def with_refs(model, size):
 
 
 def unsplit(model, size):
-    return jax.value_and_grad(model.mean_loss)
+    return jax.value_and_grad(model.loss)
 
 
 CONTESTANTS = {

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 
 import jaccum
-from benchmarks import hlo, padded
+from benchmarks import hlo, padded, resnet
 from benchmarks.accelerators import auto, many_calls, meshes, one_call
-from benchmarks.accelerators.decoder import SMALL
+from benchmarks.accelerators.decoder import FULL, SMALL
 from benchmarks.harness import gib, table, times
 
 PAIR = ("jaccum", "optax")
@@ -116,17 +116,35 @@ def auto_table(target, decoder, chosen):
         )
 
     cost, names = functools.partial(auto.cost, target, decoder), auto.CONTESTANTS
-    rows = chosen._replace(contestants=names).costs(cost, auto.LOSSES, names)
-    others = ["By hand", "Ratio"]
+    rows = chosen._replace(contestants=names).costs(cost, auto.ROWS, names)
+    others = ["Declared", "Ratio"]
     table(
         [
             "Loss",
-            f'{target.quantity}: `"auto"`',
+            f"{target.quantity}: unchanged",
             *others,
-            'Temporaries (GiB): `"auto"`',
+            "Temporaries (GiB): unchanged",
             *others,
         ],
         (cells(*row) for row in rows),
+    )
+
+
+def stages_table(target, decoder, chosen):
+    model = resnet.IMAGENET if decoder is FULL else resnet.TINY
+
+    def cells(row, _):
+        start = time.process_time()
+        arguments = target.on_one_device(model.shapes())
+        lowered = jax.jit(resnet.CONTESTANTS[row](model)).lower(*arguments)
+        cost = target.cost(lowered, f"stages {row}", closes=False)
+        seconds = f"{time.process_time() - start:.0f} s"
+        return target.show(cost.work), _in_gib(cost.temporaries), seconds
+
+    rows = chosen.costs(cells, resnet.CONTESTANTS, ("jaccum",))
+    table(
+        ["ResNet-18", target.quantity, "Temporaries (GiB)", "Compiling"],
+        ((row, *found) for row, [found] in rows if found),
     )
 
 
@@ -179,6 +197,7 @@ SECTIONS = {
     "one-call": one_call_table,
     "many-calls": many_calls_table,
     "auto": auto_table,
+    "stages": stages_table,
     "trim": trim_table,
     "meshes": meshes_table,
     "fit": fit_table,

@@ -123,9 +123,8 @@ def _total_weights(problem: Problem, skips: bool) -> tuple[list[Whole], Array]:
         raise ValueError(
             "`fun` gets data from an `io_callback`, or its weights from a `jax.Ref` "
             "that it writes. With `skip_empty` or several terms, a pass before the "
-            "loop would repeat that callback, and leave out those writes. "
-            "Pass the data in the batch, and what changes in "
-            "`state_argnum`."
+            "loop would repeat that callback, and leave out those writes. Pass the "
+            "data in the batch, and what changes in `state_argnum`."
         )
     tallies = problem.tallies[: len(problem.terms)]
     return weights.total_weights(problem.replica, tallies, problem.keeper, skips)

@@ -90,7 +90,8 @@ class Counts:
                 node and depth and not (node.bodies or node.members or node.has_effects)
             ):
                 given = (self.key(y, depth - 1) for y in node.inputs)
-                key = node.name, str(node.eqn.params), node.outputs.index(x), *given
+                params = node.path and str(node.eqn.params)
+                key = node.name, params, node.outputs.index(x), *given
             self._keys[x] = self._numbers.setdefault(key, len(self._numbers))
         return self._keys[x]
 
@@ -190,7 +191,9 @@ class Counts:
         for i in (0, 1) if node.name in _IF_POSITIVE else ():
             count, bound = self.read(node.inputs[i]), self.constant(node.inputs[1 - i])
             name = _MIRRORED.get(node.name, node.name) if i else node.name
-            if count and bound and not count.guarded and count.scale == 1:
+            if count and bound and count.scale == 1:
+                if count.guarded and bound.number:
+                    continue
                 least = 1 if count.is_whole_number else _TINY
                 fits = 0 <= (bound.number or 0) <= least * (name not in ("eq", "ne"))
                 if fits and (bound.number != 1 or name in ("ge", "lt")):

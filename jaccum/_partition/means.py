@@ -184,7 +184,9 @@ class _Reader:
 
     def _node(self, node: Node) -> None:
         given = list(map(self._form, node.inputs))
-        if any(
+        if node in self._partition.mixed_at and any(x.fact.rows for x in node.inputs):
+            found = [self._mixed(node, given)]
+        elif any(
             x.exponent is None or twins.is_irregular(x)
             for x in (*node.inputs, *node.outputs)
         ):

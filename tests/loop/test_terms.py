@@ -190,11 +190,11 @@ def test_a_weight_may_come_from_a_reference_that_the_loss_writes():
     assert_close((value.value, grad, calls[...]), (expected, expected, 3))
 
 
-def test_such_a_weight_warns_where_it_is_needed_before_the_loop():
+def test_such_a_weight_is_refused_where_it_is_needed_before_the_loop():
     grad_fn = declared.value_and_grad(
         counting_loss()[0], microbatch_size=2, skip_empty=True
     )
-    with pytest.warns(UserWarning, match="`jax.Ref`.*`state_argnum`"):
+    with pytest.raises(ValueError, match=r"`jax.Ref`.*`state_argnum`"):
         grad_fn(jnp.ones(()), jnp.arange(4.0))
 
 

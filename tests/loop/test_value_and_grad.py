@@ -86,7 +86,7 @@ def test_other_leaves_get_none_and_other_arguments_pass_through():
     model = {"w": ONE, "n": jnp.array(1), "act": jax.nn.relu, "rate": 0.5}
     grad_fn = declared.value_and_grad(loss, microbatch_size=2)
     _, grads = grad_fn(model, np.array([1.0, 2, 2]), 2, scale=jnp.array(2), names=["a"])
-    assert grads == {"w": 6, "n": None, "act": None, "rate": None}
+    assert grads == {"w": 6, "n": None, "act": None, "rate": 0}
 
 
 @pytest.mark.parametrize("config", [types.SimpleNamespace(), type("Config", (), {})()])
@@ -301,7 +301,7 @@ X = np.ones(4)
         (mean, {"key_argnums": 2}, (ONE, X, 0), TypeError, "random keys"),
         (mean, {}, (ONE,), TypeError, "by position"),
         (mean, {}, (jnp.arange(2), X), TypeError, "no floating-point array"),
-        (jnp.multiply, {}, (ONE, X), TypeError, r"shape \(2,\).*scalar.*reduce_loss"),
+        (jnp.multiply, {}, (ONE, X), TypeError, r"shape \(2,\).*scalar.*Reduce"),
         (lambda w, x: 1, {}, (ONE, X), TypeError, "real float"),
         (mean, {"has_aux": True}, (ONE, X), TypeError, r"must return `\(loss, aux\)`"),
         (

@@ -231,7 +231,7 @@ def test_a_sum_needs_a_window_that_sums(wrap):
         return total(p, b) / 7
 
     assert_close(window(loss, wrap=wrap, reduction="sum")[0], descend(loss))
-    with pytest.raises(ValueError, match='reduction="sum".*reduction="mean"'):
+    with pytest.raises(ValueError, match=r'reduction="sum".*reduction="mean"'):
         window(loss, wrap=wrap)
     with pytest.raises(ValueError, match="sum"):
         window(masked, wrap=wrap, reduction="sum")

@@ -266,7 +266,7 @@ def test_a_metric_that_cannot_be_added_up_is_refused(options):
     )
     with (
         jax.set_mesh(support.make_mesh(data=2)),
-        pytest.raises(ValueError, match="count.*`aux`"),
+        pytest.raises(ValueError, match=r"count.*`aux`"),
     ):
         grad_fn(Net(), BATCHES[0], nnx.metrics.Welford())
 
