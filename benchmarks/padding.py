@@ -16,13 +16,7 @@ def loss(weights, batch):
 
 
 def grad_fn(skip_empty):
-    fun = jaccum.value_and_grad(loss, microbatch_size=SIZE, skip_empty=skip_empty)
-
-    def run(weights, batch):
-        total, grads = fun(weights, batch)
-        return total.value, grads
-
-    return run
+    return jaccum.value_and_grad(loss, microbatch_size=SIZE, skip_empty=skip_empty)
 
 
 def rows():

@@ -102,7 +102,7 @@ def test_other_causes():
     with pytest.raises(ValueError, match=f"rowwise.*{line_of(promised, 2)}"):
         jaccum.check(promised, P, B)
     with pytest.raises(ValueError, match="`transform`"):
-        jaccum.check(models.plain_mean, P, B, transform=optax.tree.ones_like)
+        jaccum.check(models.plain_mean, P, B, transform=optax.tree.zeros_like)
 
 
 def test_aux_is_compared_too():
