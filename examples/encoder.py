@@ -2,8 +2,8 @@
 
     python examples/encoder.py --pairs pairs.tsv --memory 1 --output tuned/
 
-Every query is scored against every passage of its batch, so the loss cannot be split
-into microbatches. The encoder can, and `jaccum.microbatch` does that alone.
+Every query is scored against every passage of its batch, so a mean of microbatches'
+losses would be another loss. jaccum runs the encoder in microbatches, and scores once.
 """
 
 import argparse
@@ -27,20 +27,20 @@ GIB = 2**30
 TEMPERATURE = 0.05
 
 
-def similarities(weights, batch, embed):
-    queries, passages = batch
-    return embed(weights, queries) @ embed(weights, passages).T
+def similarities(weights, batch, num_heads):
+    queries, passages = (bert.embed(weights, side, num_heads) for side in batch)
+    return queries @ passages.T
 
 
-def loss_fn(weights, batch, embed):
-    logits = similarities(weights, batch, embed) / TEMPERATURE
+def loss_fn(weights, batch, num_heads):
+    logits = similarities(weights, batch, num_heads) / TEMPERATURE
     labels = jnp.arange(len(logits))
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def accuracy(weights, batch, embed):
+def accuracy(weights, batch, num_heads):
     """The share of queries whose own passage is the nearest of all the batch's."""
-    nearest = similarities(weights, batch, embed).argmax(axis=1)
+    nearest = similarities(weights, batch, num_heads).argmax(axis=1)
     return jnp.mean(nearest == jnp.arange(len(nearest)))
 
 
@@ -121,17 +121,14 @@ def main(argv=None):
     def take(rows):
         return jax.tree.map(lambda x: x[rows], data)
 
-    whole = functools.partial(bert.embed, num_heads=config["num_attention_heads"])
+    heads = config["num_attention_heads"]
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(args.learning_rate))
     state = tx.init(weights)
 
-    def split(size):
-        return jaccum.microbatch(whole, microbatch_size=size, out_reduction="concat")
-
     @functools.cache
     def make_step(size):
-        loss = functools.partial(loss_fn, embed=split(size) if size else whole)
-        return jaccum.train_step(loss, tx, donate=True)
+        loss = functools.partial(loss_fn, num_heads=heads)
+        return jaccum.train_step(loss, tx, microbatch_size=size, donate=True)
 
     @functools.cache
     def lower(size):
@@ -147,9 +144,9 @@ def main(argv=None):
     print(f"Unsplit, a step would take {results['unsplit']:.2f} GiB.")
     print(f"In microbatches of {size}, it takes {results['split']:.2f} GiB.")
 
-    evaluate = jax.jit(functools.partial(accuracy, embed=split(size)))
+    evaluate = jaccum.microbatch(accuracy, microbatch_size=size)
     held_out = take(slice(args.held_out))
-    before = float(evaluate(weights, held_out))
+    before = float(evaluate(weights, held_out, heads))
     rng, training = np.random.default_rng(0), np.arange(args.held_out, count)
     unseen = training[:0]
     for _ in (bar := tqdm(range(args.steps), unit="step")):
@@ -158,7 +155,7 @@ def main(argv=None):
         rows, unseen = np.split(unseen, [args.batch_size])
         weights, state, loss = make_step(size)(weights, state, take(rows))
         bar.set_postfix(loss=float(loss))
-    after = float(evaluate(weights, held_out))
+    after = float(evaluate(weights, held_out, heads))
     print(
         f"Retrieval accuracy among {args.held_out} held-out pairs: "
         f"{before:.1%} before, {after:.1%} after."

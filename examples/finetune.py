@@ -54,7 +54,7 @@ def tokenize(text, tokenizer, length):
 
 def loss_fn(weights, batch, num_heads):
     tokens, mask = batch
-    return jaccum.reduce_loss(gpt2.token_losses(weights, tokens, num_heads), mask)
+    return (gpt2.token_losses(weights, tokens, num_heads) * mask).sum() / mask.sum()
 
 
 def make_optimizer(learning_rate):
@@ -124,7 +124,7 @@ def main(argv=None):
             rows = held_out + rows % (len(tokens) - held_out)
             batch = tokens[rows], mask[rows]
             weights, state, value = train_step(weights, state, batch)
-            bar.set_postfix(loss=float(value), tokens=int(value.weight))
+            bar.set_postfix(loss=float(value), tokens=int(batch[1].sum()))
             done = step + 1
             if args.checkpoint and (done % args.save_every == 0 or done == args.steps):
                 run = {"weights": weights, "optimizer": state}

@@ -64,7 +64,7 @@ def loss_fn(model, batch, metrics):
     logits, labels = model(batch["tokens"][:, :-1]), batch["tokens"][:, 1:]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     metrics.update(values=losses, logits=logits, labels=labels, mask=batch["mask"])
-    return jaccum.reduce_loss(losses, batch["mask"])
+    return losses.mean(where=batch["mask"])
 
 
 def make_batch(call):
