@@ -29,7 +29,6 @@ nav:
   - Tour: index.md
   - Guide:
       - The gradient alone: value-and-grad.md
-      - Losses: losses.md
       - Optimizers and accumulate: optimizer.md
       - Padding: padding.md
       - Memory and precision: memory.md
@@ -37,6 +36,7 @@ nav:
       - Sparse gradients: sparse.md
       - Frameworks: frameworks.md
       - Checkpoints: checkpoints.md
+      - Single microbatches: microbatches.md
   - Examples:
       - Recipes: recipes.md
       - Fine-tuning: finetuning.md
