@@ -99,10 +99,13 @@ def test_a_reduction_that_is_not_true(name):
 
 
 def test_other_causes():
+    def signs(grads):
+        return jax.tree.map(jnp.sign, grads)
+
     with pytest.raises(ValueError, match=f"rowwise.*{line_of(promised, 2)}"):
         jaccum.check(promised, P, B)
     with pytest.raises(ValueError, match="`transform`"):
-        jaccum.check(models.plain_mean, P, B, transform=optax.tree.zeros_like)
+        jaccum.check(models.plain_mean, P, B, transform=signs)
 
 
 def test_aux_is_compared_too():
