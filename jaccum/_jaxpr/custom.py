@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import Tracer
 
-from jaccum._jaxpr import flow, jaxprs, linearity, localize
+from jaccum._jaxpr import flow, high_level, jaxprs, linearity, localize
 from jaccum._jaxpr.flow import NONE, Labels
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
 
@@ -170,7 +170,7 @@ def derivative(eqn: Equation, active: Sequence[bool]) -> list[Program]:
 
     types = [x.aval for x in eqn.invars]
     try:
-        if jaxprs.name(eqn) == "custom_jvp_call":
+        if (high_level.rule(eqn) or jaxprs.name(eqn)) == "custom_jvp_call":
             tangents = list(itertools.compress(types, active))
             programs = [jaxprs.trace(push, types, tangents)[0]]
         else:

@@ -16,7 +16,7 @@ from jaccum._loop import by_length
 from jaccum._loop.by_length import ByLength
 from jaccum._lower import reading, schedule
 from jaccum._lower.reading import Reading
-from jaccum._partition import graph, hints, samples
+from jaccum._partition import graph, hints, kernels, samples
 from jaccum._partition.graph import Node, Value
 from jaccum._partition.partition import Kind
 
@@ -168,7 +168,8 @@ def _pairs(full: Sequence[Node], own: Sequence[Node]) -> Iterator[tuple[Node, No
 
 def _adopt(full: Node, own: Node, by: int, numbers: _Numbers) -> None:
     """Gives a node the divisors and the random numbers that it has at full length."""
-    if own.members or own.name in graph.CUSTOM:  # Their code cannot be changed.
+    # The code of a region, a custom rule or a kernel cannot be changed.
+    if own.members or own.name in (*graph.CUSTOM, kernels.NAME):
         draws = any(samples.LISTED not in x for x in samples.differing(full, own))
         if draws or _factors(full) != _factors(own):
             raise _Mismatch(full)

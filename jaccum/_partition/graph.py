@@ -11,9 +11,10 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaccum._core import loss
-from jaccum._jaxpr import jaxprs, linearity
+from jaccum._jaxpr import high_level, jaxprs, linearity
 from jaccum._jaxpr.flow import NONE, Labels
 from jaccum._jaxpr.jaxprs import Equation, Program, Variable
+from jaccum._partition import solves
 
 SCOPE = "jaccum.rowwise"
 """The named scope of code that is not read."""
@@ -225,6 +226,8 @@ def _inline(
         name, unread = jaxprs.name(eqn), regions and _is_unread(path)
         if jaxprs.is_call(eqn) and not unread:
             outputs = _inline(jaxprs.body(eqn), operands, path, nodes, regions)
+        elif not unread and (called := high_level.as_call(eqn)):
+            outputs = _inline(called, operands, path, nodes, regions)
         else:
             outputs = [Value(x.aval) for x in eqn.outvars]
             node = Node(name, path, operands, outputs)
@@ -233,6 +236,12 @@ def _inline(
             elif name in (*_CONTROL, *CUSTOM):
                 inside = regions and name in _CONTROL
                 node.bodies = [build(x, path, inside) for x in _bodies(eqn)]
+            elif name == solves.NAME:
+                node.bodies = [_on_operands(node, *x) for x in solves.programs(eqn)]
+            elif (rule := high_level.rule(eqn, callers)) and (
+                expansion := high_level.expansion(eqn)
+            ):
+                node.name, node.bodies = rule, [build(expansion, path, regions=False)]
             nodes.append(node)
         env.update(zip(eqn.outvars, outputs, strict=True))
     return list(map(read, program.outputs))
@@ -242,6 +251,14 @@ def _bodies(eqn: Equation) -> list[Program]:
     if jaxprs.name(eqn) == "while":
         return [jaxprs.program(eqn.params[k]) for k in ("cond_jaxpr", "body_jaxpr")]
     return jaxprs.subprograms(eqn) if jaxprs.is_branch(eqn) else [jaxprs.body(eqn)]
+
+
+def _on_operands(node: Node, program: Program, positions: Sequence[int]) -> Graph:
+    """A body that takes all of a node's operands, and reads those at `positions`."""
+    body = build(program, node.path, regions=False)
+    read = dict(zip(positions, body.inputs, strict=True))
+    inputs = [read.get(i) or Value(x.aval) for i, x in enumerate(node.inputs)]
+    return body._replace(inputs=inputs)
 
 
 def _makes_loss(path: Sequence[Equation]) -> bool:

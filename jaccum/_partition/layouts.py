@@ -1,7 +1,8 @@
 """For each primitive that can treat rows one by one: when it does, and where they go.
 
-This is a whitelist. A rule reads the equation's own parameters and shapes, and gives
-`None` unless it can prove that each row of the results comes from that row alone.
+A rule reads the equation's own parameters and shapes, and gives `None` unless it can
+prove that each row of the results comes from that row alone. A primitive without a rule
+gets `_as_mapped`.
 """
 
 import math
@@ -10,6 +11,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaccum._jaxpr import high_level
+from jaccum._partition import batching, kernels
 from jaccum._partition.graph import Node, Rows, Value
 
 ELEMENTWISE = frozenset(
@@ -22,7 +25,7 @@ ELEMENTWISE = frozenset(
     pow pvary real reduce_precision regularized_incomplete_beta rem reshard round rsqrt
     select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical
     sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32
-    xor zeta""".split()  # noqa: SIM905 - a list would take a hundred lines.
+    xor zeta polynomial xla_metadata_value""".split()  # noqa: SIM905 - a list would take a hundred lines.
 )
 
 SUMMED = Rows(0, -1)
@@ -35,13 +38,14 @@ _RULES: dict[str, _Rule] = {}
 def follow(node: Node) -> Sequence[Rows | None] | None:
     """The layouts of the results. Some operand has rows."""
     total, *others = {x.fact.rows.total for x in node.operands if x.fact.rows}
-    rule = _elementwise if node.name in ELEMENTWISE else _RULES.get(node.name)
+    is_elementwise = node.name in ELEMENTWISE or high_level.elementwise(node.eqn)
+    rule = _elementwise if is_elementwise else _RULES.get(node.name, _as_mapped)
     if others:
         return None
     if node.name in ("optimization_barrier", "device_put"):
         return [x.fact.rows for x in node.operands]
     try:
-        rows = rule(node, total) if rule else None
+        rows = rule(node, total)
     except (AttributeError, LookupError, TypeError, ValueError):
         return None  # A new JAX has given the primitive other parameters.
     if rows is None or isinstance(rows, Rows):
@@ -91,6 +95,15 @@ def _elementwise(node: Node, _: int) -> Rows | None:
     return rows if all(x.shape[rows.axis] == 1 for x in shared) else None
 
 
+def _as_mapped(node: Node, _: int) -> Rows | None:
+    """Linear algebra, and whatever else takes any number of leading axes."""
+    rows = _all([x for x in node.operands if x.fact.rows])
+    return rows if rows and batching.is_mapped(node, rows.axis) else None
+
+
+_rule(kernels.NAME)(kernels.follow)
+
+
 @_rule("random_bits", "random_split", "random_fold_in", "random_gamma")
 def _with_keys(node: Node, total: int) -> Rows | None:
     """Other generators make an array of keys draw from its first alone."""
@@ -99,7 +112,9 @@ def _with_keys(node: Node, total: int) -> Rows | None:
         return None
     if node.name == "random_gamma" and not key.fact.rows:
         return None  # It splits that key, once for each entry of the whole array.
-    return _first(node) if len(node.operands) == 1 else _elementwise(node, total)
+    if len(node.operands) == 1:
+        return _first(node)
+    return _elementwise(node, total) or _as_mapped(node, total)
 
 
 @_rule("bitcast_convert_type", "random_wrap", "random_unwrap", "random_seed")
@@ -240,20 +255,37 @@ def _along_axis(node: Node, _: int) -> Rows | None:
     return None if rows is None or rows.axis in [a % rank for a in axes] else rows
 
 
+@_rule("approx_top_k")
+def _approximate_top(node: Node, _: int) -> Rows | None:
+    rows, axis = _first(node), node.eqn.params["reduction_dimension"]
+    return rows if rows and rows.axis != axis % len(node.operands[0].shape) else None
+
+
 @_rule("fft")
 def _fft(node: Node, _: int) -> Rows | None:
     rows, count = _first(node), len(node.eqn.params["fft_lengths"])
     return rows if rows and rows.axis < len(node.operands[0].shape) - count else None
 
 
-@_rule("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
+@_rule("cholesky", "eigh", "lu", "qr", "svd")
 def _on_matrices(node: Node, _: int) -> Rows | None:
     rows = _all(node.operands)
     return rows if rows and rows.axis < len(node.operands[0].shape) - 2 else None
 
 
+@_rule("triangular_solve")
+def _triangular_solve(node: Node, total: int) -> Rows | None:
+    """With one matrix for all rows, each may be one of the right-hand sides."""
+    matrix, vectors = node.operands
+    if matrix.fact.rows:
+        return _on_matrices(node, total)
+    free = len(vectors.shape) - (1 if node.eqn.params["left_side"] else 2)
+    rows = vectors.fact.rows
+    return rows if rows and rows.axis == free else None
+
+
 @_rule("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min")
-@_rule("select_and_scatter_add", "select_and_gather_add")
+@_rule("select_and_scatter", "select_and_scatter_add", "select_and_gather_add")
 def _window(node: Node, _: int) -> Rows | None:
     rows, params = _all([x for x in node.operands if x.shape]), node.eqn.params
     if rows is None or any(params["padding"][rows.axis]):
@@ -266,7 +298,7 @@ def _window(node: Node, _: int) -> Rows | None:
 @_rule("dot_general")
 def _dot(node: Node, _: int) -> Rows | None:
     summed, batched = node.eqn.params["dimension_numbers"]
-    left, right = (x.fact.rows for x in node.operands)
+    left, right = (x.fact.rows for x in node.operands[:2])
     if left and right:
         rows = common([left, right._replace(axis=left.axis)])
         if rows and (left.axis, right.axis) in zip(*summed, strict=True):
@@ -281,18 +313,100 @@ def _dot(node: Node, _: int) -> Rows | None:
     return rows and rows._replace(axis=before + rows.axis)
 
 
+def _has_own_scales(node: Node) -> bool:
+    """Whether the scales of a product's two factors have the rows where those do."""
+    pairs = zip(node.operands[:2], node.operands[2:], strict=True)
+    return all(_all(x) or not (x[0].fact.rows or x[1].fact.rows) for x in pairs)
+
+
+@_rule("scaled_dot")
+def _scaled_dot(node: Node, total: int) -> Rows | None:
+    rows = _dot(node, total) if _has_own_scales(node) else None
+    return None if rows is SUMMED else rows
+
+
+@_rule("scaled_matmul_wrapper")
+def _scaled_matmul(node: Node, _: int) -> Rows | None:
+    """It is `bmk,bnk->bmn`."""
+    left, right = (x.fact.rows for x in node.operands[:2])
+    if not _has_own_scales(node):
+        return None
+    if left and right:
+        return _all(node.operands) if left.axis == 0 else None
+    rows = left or right
+    return rows._replace(axis=1 if left else 2) if rows and rows.axis == 1 else None
+
+
+@_rule("ragged_dot_general")
+def _ragged_dot(node: Node, _: int) -> Rows | None:
+    """Along the ragged axis a row's group depends on its position, so rows meet."""
+    numbers = node.eqn.params["ragged_dot_dimension_numbers"]
+    (summed, _), batched = numbers.dot_dimension_numbers
+    (ragged,), (left, right, sizes) = numbers.lhs_ragged_dimensions, node.operands
+    ours, theirs = left.fact.rows, right.fact.rows
+    if not (ours and theirs) or ragged in batched[0]:
+        return None
+    axis = list(zip(*batched, strict=True)).index((ours.axis, theirs.axis))
+    layouts: list[Rows | None] = [x._replace(axis=axis) for x in (ours, theirs)]
+    if len(sizes.shape) > 1 or sizes.fact.rows:
+        layouts.append(sizes.fact.rows if len(sizes.shape) > 1 else None)
+    rows = common(layouts)
+    return rows and rows._replace(axis=axis + (ragged in summed))
+
+
+def groups_by_row(node: Node) -> str | None:
+    """The parameter that counts a convolution's groups, if each row has its own.
+
+    That is what `vmap` makes of a convolution with a kernel for each row.
+    """
+    if node.name != "conv_general_dilated":
+        return None
+    images, kernel, _ = node.eqn.params["dimension_numbers"]
+    left, right = (x.fact.rows for x in node.operands)
+    if not (left and right and right.axis == kernel[0]):
+        return None
+    counts = {images[0]: "batch_group_count", images[1]: "feature_group_count"}
+    return counts.get(left.axis)
+
+
+def _grouped_convolution(node: Node, groups: int, total: int) -> int | None:
+    """How many features in a row are one row's, if no group has two rows' entries."""
+    found = set[int]()
+    for x in node.operands:
+        if (rows := x.fact.rows) and rows.inner:
+            each, rest = divmod(rows.inner * groups, x.shape[rows.axis])
+            found.add(0 if rest else each)
+    (each,) = found or [groups // total]
+    if not each or groups % (each * total):
+        return None
+    features = node.eqn.params["dimension_numbers"][2][1]
+    return each * node.outputs[0].shape[features] // groups
+
+
 @_rule("conv_general_dilated")
-def _convolution(node: Node, _: int) -> Rows | None:
+def _convolution(node: Node, total: int) -> Rows | None:
     params = node.eqn.params
     images, kernel, out = params["dimension_numbers"]
     left, right = (x.fact.rows for x in node.operands)
+    if groups := groups_by_row(node):
+        inner = _grouped_convolution(node, params[groups], total)
+        return Rows(total, out[1], inner) if inner else None
     if left and right:  # A kernel's gradient sums over the batch as over features.
         sums = (left.axis, right.axis) == (images[1], kernel[1])
         alike = common([left, right._replace(axis=left.axis)])
         return SUMMED if sums and alike and params["feature_group_count"] == 1 else None
-    if left and left.axis == images[0] and params["batch_group_count"] == 1:
-        return left._replace(axis=out[0])
-    return None
+    # Otherwise each group has to have all the rows.
+    groups = params["batch_group_count"]
+    if left and left.axis == images[0]:
+        size, rows = node.operands[0].shape[left.axis], left._replace(axis=out[0])
+    elif right and right.axis == kernel[0]:
+        size, rows = node.operands[1].shape[right.axis], right._replace(axis=out[1])
+        groups *= params["feature_group_count"]
+    else:
+        return None
+    if groups == 1:
+        return rows
+    return _in_blocks(rows._replace(inner=rows.inner or 1), [size // groups], total)
 
 
 @_rule("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
@@ -303,7 +417,10 @@ def _cudnn_attention(node: Node, _: int) -> list[Rows | None] | None:
     given = [query, key, value, *[bias] * (not is_shared), *others]
     rows = _all([x for x in given if 0 not in x.shape])
     is_packed = any(0 not in x.shape for x in others[2:6])  # Offsets, and pages.
-    if rows is None or rows.axis or is_packed or node.eqn.params["dropout_rate"]:
+    if rows is None or rows.axis or is_packed:
+        return None
+    # Dropout, and a function of the scores, can tell a row's position.
+    if node.eqn.params["dropout_rate"] or node.eqn.params.get("score_mod"):
         return None
     return [rows, rows, rows, SUMMED if is_shared else rows][: len(node.outputs)]
 

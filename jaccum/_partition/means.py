@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import flow, jaxprs, linearity
 from jaccum._jaxpr.jaxprs import Equation
-from jaccum._partition import graph, layouts, twins
+from jaccum._partition import graph, layouts, solves, twins
 from jaccum._partition.counts import Count, Counts
 from jaccum._partition.graph import COPY, CUSTOM, Graph, Node, Value
 from jaccum._partition.partition import Partition
@@ -351,6 +351,9 @@ class _Reader:
                     self._obstacle("has a backward rule that is not linear", node.path)
                 ] * count
             return self._body(node.bodies[0], given, node.inputs)
+        if node.name == solves.NAME:
+            inside = (x for body in node.bodies for x in self._body(body, given, ()))
+            return [self._plain(node, [*given, *inside])] * count
         if node.name == "cond" and node.inputs[0] in self._tests:
             branch = node.bodies[self._tests[node.inputs[0]]]
             return self._body(branch, given[1:], node.inputs[1:])

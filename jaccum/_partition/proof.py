@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from jaccum._jaxpr import flow, jaxprs
+from jaccum._jaxpr import flow, high_level, jaxprs
 from jaccum._jaxpr.custom import StaleRuleError
 from jaccum._jaxpr.jaxprs import Equation
-from jaccum._partition import derivatives, hints, layouts, positions, regions
+from jaccum._partition import derivatives, hints, layouts, positions, regions, solves
 from jaccum._partition.graph import (
     CUSTOM,
     PRINTS,
@@ -88,6 +88,8 @@ class Proof:
             return self._while(node)
         if node.name == "cond":
             return self._cond(node)
+        if node.name == solves.NAME:
+            return self._solve(node)
         if node.name in CUSTOM:
             return self._custom(node)
         if node.bodies:
@@ -105,7 +107,8 @@ class Proof:
                 return None
             facts = [Fact(summed=True)] * len(node.outputs)
         elif rows is None:
-            hides_rule = map(jaxprs.has_rule, node.equations())
+            unknown = itertools.filterfalse(high_level.elementwise, node.equations())
+            hides_rule = map(jaxprs.has_rule, unknown)
             if any(x.fact.active for x in node.inputs) and any(hides_rule):
                 return None
             facts = [Fact(hints.new_rows(node, x)) for x in node.outputs]
@@ -248,9 +251,50 @@ class Proof:
         tested, consts = (node.eqn.params[k] for k in ("cond_nconsts", "body_nconsts"))
         found = self._loop(node, body, given[tested:], consts, len(node.outputs))
         (goes_on,) = self.graph(test, [*given[:tested], *found])
-        if not goes_on.is_shared or goes_on.mixed_at or test.outputs[0].shape:
+        # Under `vmap` the test has leading axes, each of whose entries stops by itself.
+        shape, first = test.outputs[0].shape, tested + consts
+        along = (x.rows for x in (goes_on, *found) if x.rows)
+        if rows := next((x.definite(shape) for x in along if x.axis < len(shape)), None):
+            for i, x in enumerate(node.inputs[first:], first):
+                given[i] = self._join(node, [x], given[i], Fact(rows))
+            found = self._loop(node, body, given[tested:], consts, len(node.outputs))
+            (goes_on,) = self.graph(test, [*given[:tested], *found])
+            if any(x.rows != rows and not x.mixed_at for x in found):
+                return None
+        if goes_on.mixed_at or not _fits(goes_on, Fact(rows)):
             return None
         return [x._replace(trained=x.trained or goes_on.trained) for x in found]
+
+    def _solve(self, node: Node) -> list[Fact] | None:
+        """All of its programs have to keep the layouts of the right-hand side."""
+        first, given = solves.first_vector(node.eqn), [x.fact for x in node.inputs]
+        if any(x.summed for x in given):
+            return None
+        # A vector may be the same for all rows, or zero, where its tangent is not.
+        vectors = [inherit(node, Fact(x.rows)) for x in given[first:]]
+        vectors = list(map(definite, node.outputs, vectors))
+        bodies = list(zip(node.bodies, solves.are_products(node.eqn), strict=True))
+
+        def step(vectors: list[Fact]) -> list[Fact]:
+            facts = [*given[:first], *vectors]
+            inactive = [x._replace(active=False) for x in facts]
+            found = [self.graph(x, facts if on else inactive) for x, on in bodies]
+            triples = zip(node.inputs[first:], vectors, *found, strict=False)
+            return [
+                own if own.mixed_at else definite(x, self._join(node, [x], own, *others))
+                for x, own, *others in triples
+            ]
+
+        vectors = flow.fixed_point(step, vectors, lambda _, new: new)
+        extras = [x.fact for x in node.bodies[0].outputs[len(vectors) :]]
+        found = [*vectors, *(inherit(node, Fact(x.rows, x.summed)) for x in extras)]
+        inside = (*vectors, *(x.fact for body in node.bodies for x in body.outputs))
+        if mixed_at := next((x.mixed_at for x in inside if x.mixed_at), ()):
+            return [inherit(node, Fact(mixed_at=mixed_at))] * len(found)
+        has_rows = any(x.rows for x in (*given, *found))
+        if any(x.summed for x in found) or has_rows > all(x.rows for x in vectors):
+            return None
+        return found
 
     def _custom(self, node: Node) -> list[Fact] | None:
         (body,), given = node.bodies, [x.fact for x in node.inputs]

@@ -19,15 +19,17 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import Axes
-from jaccum._jaxpr import jaxprs, localize
+from jaccum._jaxpr import high_level, jaxprs, localize
 from jaccum._partition import (
     custom_rules,
     draws,
     graph,
     hints,
+    kernels,
     layouts,
     regions,
     samples,
+    solves,
 )
 from jaccum._partition.graph import COPY, PRINTS, SCOPE, Fact, Graph, Node, Rows, Value
 
@@ -272,6 +274,8 @@ class Replay:
         calls = [functools.partial(call, body) for body in node.bodies]
         if node.name in graph.CUSTOM:
             return custom_rules.run(self._detached(), self.ids, node, args, vary)
+        if node.name == solves.NAME:
+            return self._solve(node, args, vary)
         if node.name == "cond":
             if (platforms := node.eqn.params.get("branches_platforms")) is None:
                 return lax.switch(args[0], calls, *args[1:])
@@ -287,11 +291,8 @@ class Replay:
         carry = vary([self.convert(*x) for x in starts])
         if scan is None:
             tested = node.eqn.params["cond_nconsts"]
-            return lax.while_loop(
-                lambda carry: self.call(node.bodies[0], [*args[:tested], *carry])[0],
-                lambda carry: calls[1](*args[tested:first], *carry),
-                carry,
-            )
+            step = functools.partial(calls[1], *args[tested:first])
+            return self._while(node, args[:tested], step, carry)
         options, xs = dict(scan.options), args[first + count :]
         options["length"] = len(xs[0]) if xs else options["length"]
 
@@ -304,6 +305,47 @@ class Replay:
 
         carry, ys = lax.scan(trip, carry, xs, **options)
         return [*carry, *ys]
+
+    def _while(
+        self,
+        node: Node,
+        tested: list[Array],
+        step: Callable[..., list[Array]],
+        carry: list[Array],
+    ) -> list[Array]:
+        """Where the test has axes, each entry keeps its values once it has stopped."""
+        test = node.bodies[0]
+        rank = len(test.outputs[0].shape)
+        rows = node.outputs[0].fact.rows if rank else None
+        wanted = [Fact(rows if rows and rows.axis < rank else None)]
+
+        def goes_on(carry: list[Array]) -> Array:
+            return self.call(test, [*tested, *carry], wanted)[0]
+
+        def step_some(carry: list[Array]) -> list[Array]:
+            on = goes_on(carry)
+            return [
+                jnp.where(lax.expand_dims(on, range(rank, old.ndim)), new, old)
+                for new, old in zip(step(*carry), carry, strict=True)
+            ]
+
+        if rank:
+            return lax.while_loop(lambda x: goes_on(x).any(), step_some, carry)
+        return lax.while_loop(goes_on, lambda x: step(*x), carry)
+
+    def _solve(
+        self, node: Node, args: list[Array], vary: Callable[[list[Array]], list[Array]]
+    ) -> list[Array]:
+        first, with_ids = solves.first_vector(node.eqn), self._detached()
+        facts = [x.fact for x in node.outputs]
+        vectors = zip(args[first:], node.operands[first:], facts, strict=False)
+        args = [*args[:first], *vary([self.convert(*x) for x in vectors])]
+
+        def call(i: int, ids: Array, args: Sequence[Array]) -> list[Array]:
+            body = node.bodies[i]
+            return vary(with_ids(ids).call(body, args, facts[: len(body.outputs)]))
+
+        return solves.run(node.eqn, call, self.ids, args)
 
     def _detached(self) -> Callable[[Array], "Replay"]:
         """A rule runs after the trace that called it, and so is handed `ids` anew."""
@@ -318,8 +360,14 @@ class Replay:
             changes["indices_are_sorted"] = False  # Rows may come in any order.
             if (column := layouts.own_column(node)) is not None:
                 args[1] = _count_locally(args[1], node.operands[1], column)
+        if remake := high_level.elementwise(node.eqn):
+            return jax.tree.leaves(remake(*args))
         if rows is None:
             return self._bind(node, args, **changes)
+        if node.name == kernels.NAME:
+            changes |= kernels.resized(node, self.shape, args)
+        if groups := layouts.groups_by_row(node):
+            changes[groups] = self._fewer(params[groups], rows)
         changes |= {k: self._resize(params[k], rows) for k in _SIZES.get(node.name, ())}
         ours = next((x.fact.rows for x in node.operands), None)
         if node.name == "tile" and not ours:
