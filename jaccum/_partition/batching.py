@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import jax
@@ -69,17 +69,25 @@ def _is_mapped(
     def larger(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return x.update(shape=[n + (a == axis) for a, n in enumerate(x.shape)])
 
+    def entry(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return x.update(shape=x.shape[axis + 1 :])
+
+    def trace(
+        fun: Callable[..., list[Array]],
+        change: Callable[[jax.ShapeDtypeStruct], jax.ShapeDtypeStruct],
+    ) -> jaxprs.Program:
+        pairs = zip(types, in_axes, strict=True)
+        return jaxprs.trace(fun, *(x if a is None else change(x) for x, a in pairs))[0]
+
+    def is_same(program: jaxprs.Program) -> bool:
+        found = [(x.primitive, x.params, x.invars, x.outvars) for x in program.equations]
+        return found == [(primitive, dict(params), [*program.inputs], [*program.outputs])]
+
     mapped = one_entry
     for _ in range(axis + 1):
         mapped = jax.vmap(mapped, in_axes)
-    others = [x if a is None else larger(x) for x, a in zip(types, in_axes, strict=True)]
-    for given in (types, others):
-        try:
-            program, _ = jaxprs.trace(mapped, *given)
-            (eqn,) = program.equations
-        except Exception:  # It has no batching rule, or needs that axis.
-            return False
-        found = eqn.primitive, eqn.params, eqn.invars, eqn.outvars
-        if found != (primitive, dict(params), [*program.inputs], [*program.outputs]):
-            return False
-    return True
+    try:
+        trace(one_entry, entry)  # `vmap` itself never checks that an entry will do.
+        return is_same(trace(mapped, lambda x: x)) and is_same(trace(mapped, larger))
+    except Exception:  # It needs that axis, or has no batching rule.
+        return False

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
+from jax.dtypes import float0
 
 from jaccum._core import loss
 from jaccum._jaxpr import high_level, jaxprs, linearity
@@ -119,8 +120,9 @@ class Value:
     def number(self) -> float | None:
         """Its value, if it is a real scalar that was known while tracing."""
         array = None if self.shape else linearity.literal(self.constant)
-        is_real = array is not None and array.dtype.kind not in "cO"
-        return float(array) if array is not None and is_real else None
+        if array is None or array.dtype.kind in "cO" or array.dtype == float0:
+            return None
+        return float(array)
 
 
 @dataclasses.dataclass(eq=False)

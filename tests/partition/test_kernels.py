@@ -79,7 +79,7 @@ def with_scratch(h, carries):
 
     semantics = ("arbitrary" if carries else "parallel",)
     return call(
-        h + 100 * (jnp.arange(len(h)) == 0)[:, None, None],
+        h + 100 * (jnp.arange(len(h)) == 0)[:, None, None] if carries else h,
         kernel=kernel,
         scratch_shapes=[pltpu.VMEM((1, 2, 4), h.dtype)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
