@@ -76,7 +76,7 @@ BY_ROW = {
     "gamma": lambda h: jax.vmap(jax.random.gamma)(keys(h), 1 + h**2),
     "ragged_dot": forward(ragged_in_each_row),
     "betaincinv": lambda h: getattr(jax.scipy.special, "betaincinv", jnp.clip)(
-        1 + h**2, 2.0, jax.nn.sigmoid(h)
+        0.5, 2.0, jax.nn.sigmoid(h)
     ),
     "polyval": lambda h: jnp.polyval(normal(3), h),
 }
