@@ -59,6 +59,7 @@ class Partition:
         self._proof = Proof((total, twin_rows) if twin_rows else None, is_hinting=True)
         self._given: dict[Node, list[Value]] = {}
         self._rewritten: dict[Node | Value, Graph] = {}
+        self._copies: dict[Value, Value] = {}
         for x, fact in zip(self.inputs, facts, strict=True):
             x.fact = fact
         nodes = _live(program)
@@ -84,7 +85,9 @@ class Partition:
         self.makers: dict[Value, Node] = {}
         self.mixed_at: dict[Node, tuple[Equation, ...]] = {}
         self._renamed: dict[Value, Value] = {}
-        self._copies: dict[Value, Value] = {}
+        # A copy keeps its hint, or each pass would note it again and ask for another.
+        self._copy_hints = {k: x.hint for k, x in self._copies.items()}
+        self._copies = {}
         self._rearranged: set[Value] = set()
         self._layouts: dict[tuple[int, ...], Rows] = {}
         for node in nodes:
@@ -150,7 +153,8 @@ class Partition:
 
     def _copy(self, x: Value, fact: Fact) -> Value:
         if x not in self._copies:
-            self._copies[x] = copy = Value(x.aval, fact=fact, twin=x.twin)
+            hint = self._copy_hints.get(x)
+            self._copies[x] = copy = Value(x.aval, fact=fact, hint=hint, twin=x.twin)
             self._add(Node(COPY, (), [x], [copy], operands=[x]), Kind.WHOLE)
         return self._copies[x]
 
