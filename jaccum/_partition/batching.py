@@ -1,4 +1,4 @@
-"""A rule for primitives that have none: an operation that `vmap` makes is row by row."""
+"""A rule for primitives that have none: what `vmap` makes is row by row."""
 
 import functools
 import itertools
@@ -49,7 +49,9 @@ def is_mapped(node: Node, axis: int) -> bool:
         return False
     keys = (x for x in node.operands if "key<" in str(x.aval.dtype))
     if not all("fry" in str(x.aval.dtype) for x in keys):
-        return False  # Other generators make an array of keys draw from its first alone.
+        return (
+            False  # Other generators make an array of keys draw from its first alone.
+        )
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.aval.dtype) for x in node.operands)
     axes = tuple(0 if x.fact.rows else None for x in node.operands)
     return _is_mapped(eqn.primitive, tuple(eqn.params.items()), types, axes, axis)
@@ -80,8 +82,12 @@ def _is_mapped(
         return jaxprs.trace(fun, *(x if a is None else change(x) for x, a in pairs))[0]
 
     def is_same(program: jaxprs.Program) -> bool:
-        found = [(x.primitive, x.params, x.invars, x.outvars) for x in program.equations]
-        return found == [(primitive, dict(params), [*program.inputs], [*program.outputs])]
+        found = [
+            (x.primitive, x.params, x.invars, x.outvars) for x in program.equations
+        ]
+        return found == [
+            (primitive, dict(params), [*program.inputs], [*program.outputs])
+        ]
 
     mapped = one_entry
     for _ in range(axis + 1):

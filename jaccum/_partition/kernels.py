@@ -1,7 +1,7 @@
 """A Pallas kernel whose grid gives each row its own blocks.
 
-One axis of the grid runs along the rows. If a step cannot tell where it is on that axis,
-and is handed nothing by the steps before it, fewer rows only make the axis shorter.
+One axis of the grid runs along the rows. If a step cannot tell where it is on that
+axis, and is handed nothing by earlier steps, fewer rows only make the axis shorter.
 """
 
 import dataclasses
@@ -62,7 +62,7 @@ class _Blocks(NamedTuple):
         return [a for a, read in enumerate(reads) if inputs[grid_axis] in read]
 
     def rows(self, grid_axis: int, steps: int, total: int, each: int) -> Rows | None:
-        """Its layout, if each of `steps` has its own block, and each row `each` steps."""
+        """Its layout, if all `steps` have their own block, and a row has `each`."""
         inputs, _, outputs = self.index_map
         axes = self.axes(grid_axis)
         if len(axes) != 1 or len(outputs) != len(self.shape):
@@ -76,7 +76,9 @@ class _Blocks(NamedTuple):
 def _block_size(dimension: object) -> int:
     """0 for blocks that may overlap, or whose size is only known as the kernel runs."""
     kind = type(dimension).__name__
-    return vars(dimension)["block_size"] if kind == "Blocked" else int(kind == "Squeezed")
+    return (
+        vars(dimension)["block_size"] if kind == "Blocked" else int(kind == "Squeezed")
+    )
 
 
 def _grid(node: Node) -> _GridMapping:
@@ -145,7 +147,7 @@ def follow(node: Node, total: int) -> list[Rows | None] | None:
 
 
 def _differs_from_twin(node: Node) -> bool:
-    """Whether the kernel's code has the number of rows in it, as `num_programs` does."""
+    """Whether its code has the number of rows in it, as from `num_programs`."""
 
     def code(node: Node) -> list[str]:
         maps = [x.index_map_jaxpr for x in _grid(node).block_mappings]

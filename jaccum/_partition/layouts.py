@@ -7,7 +7,7 @@ gets `_as_mapped`.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
@@ -31,7 +31,8 @@ ELEMENTWISE = frozenset(
 SUMMED = Rows(0, -1)
 """Stands for a result that is the sum, over the rows, of what each gives alone."""
 
-_Rule = Callable[[Node, int], Rows | list[Rows | None] | None]
+_Rule = Callable[[Node, int], Rows | Sequence[Rows | None] | None]
+_AnyRule = TypeVar("_AnyRule", bound=_Rule)
 _RULES: dict[str, _Rule] = {}
 
 
@@ -46,15 +47,15 @@ def follow(node: Node) -> Sequence[Rows | None] | None:
         return [x.fact.rows for x in node.operands]
     try:
         rows = rule(node, total)
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None  # A new JAX has given the primitive other parameters.
     if rows is None or isinstance(rows, Rows):
         return rows and [rows] * len(node.outputs)
     return rows
 
 
-def _rule(*names: str) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
+def _rule(*names: str) -> Callable[[_AnyRule], _AnyRule]:
+    def register(rule: _AnyRule) -> _AnyRule:
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 
@@ -370,7 +371,7 @@ def groups_by_row(node: Node) -> str | None:
 
 
 def _grouped_convolution(node: Node, groups: int, total: int) -> int | None:
-    """How many features in a row are one row's, if no group has two rows' entries."""
+    """The result's `inner`, if no group has entries of two rows."""
     found = set[int]()
     for x in node.operands:
         if (rows := x.fact.rows) and rows.inner:
@@ -410,7 +411,7 @@ def _convolution(node: Node, total: int) -> Rows | None:
 
 
 @_rule("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
-def _cudnn_attention(node: Node, _: int) -> list[Rows | None] | None:
+def _cudnn_attention(node: Node, _: int) -> Sequence[Rows] | None:
     """Its first axis is the batch. Operands that are not used have no entries."""
     query, key, value, bias, *others = node.operands
     is_shared = not bias.fact.rows and bias.shape[0] in (0, 1)

@@ -259,7 +259,9 @@ class Proof:
         # Under `vmap` the test has leading axes, each of whose entries stops by itself.
         shape, first = test.outputs[0].shape, tested + consts
         along = (x.rows for x in (goes_on, *found) if x.rows)
-        if rows := next((x.definite(shape) for x in along if x.axis < len(shape)), None):
+        if rows := next(
+            (x.definite(shape) for x in along if x.axis < len(shape)), None
+        ):
             for i, x in enumerate(node.inputs[first:], first):
                 given[i] = self._join(node, [x], given[i], Fact(rows))
             found = self._loop(node, body, given[tested:], consts, len(node.outputs))
@@ -286,7 +288,9 @@ class Proof:
             found = [self.graph(x, facts if on else inactive) for x, on in bodies]
             triples = zip(node.inputs[first:], vectors, *found, strict=False)
             return [
-                own if own.mixed_at else definite(x, self._join(node, [x], own, *others))
+                own
+                if own.mixed_at
+                else definite(x, self._join(node, [x], own, *others))
                 for x, own, *others in triples
             ]
 

@@ -53,12 +53,14 @@ def run(
     ids: Array,
     args: Sequence[Array],
 ) -> list[Array]:
-    """Solves for the rows `ids`. `call(i, ids, args)` runs a program on all operands."""
+    """Solves for the rows `ids`. `call(i, ids, args)` runs one of the programs."""
     parts, first = _parts(eqn), first_vector(eqn)
 
     def trace(i: int, own: range) -> Jaxpr:
         def program(ids: Array, closed: list[Array], b: list[Array]) -> list[Array]:
-            return call(i, ids, [*args[: own.start], *closed, *args[own.stop : first], *b])
+            return call(
+                i, ids, [*args[: own.start], *closed, *args[own.stop : first], *b]
+            )
 
         return jax.make_jaxpr(program)(ids, [args[j] for j in own], [*args[first:]])
 

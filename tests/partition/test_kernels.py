@@ -196,7 +196,9 @@ ATTENTION = {
 }
 
 
-@pytest.mark.parametrize("name", [*ATTENTION][:3] + [pytest.param("fused splash", marks=slow)])
+@pytest.mark.parametrize(
+    "name", ["mha", "flash", "splash", pytest.param("fused splash", marks=slow)]
+)
 def test_jax_s_attention_kernels_split(name):
     op, shape = ATTENTION[name]
     found = grids(reading.assert_traces(in_layers(op), shape))

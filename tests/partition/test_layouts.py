@@ -94,7 +94,9 @@ LOOK_ALIKES = {
         h[:, 0, 0], 9 + h[:, 0, 1], h[:, 0, 2], h[:, 1]
     ),
     "a triangle across rows": lambda h: by_one_matrix(h[:, 0], True),
-    "eigvals of all rows": lambda h: abs(jnp.linalg.eigvals(h.reshape(ROWS, -1)[:, :6])),
+    "eigvals of all rows": lambda h: abs(
+        jnp.linalg.eigvals(h.reshape(ROWS, -1)[:, :6])
+    ),
     "the largest rows": lambda h: lax.approx_max_k(h, 2, reduction_dimension=0)[0],
     "one key": forward(lambda h: jax.random.poisson(jax.random.key(0), h**2)),
     "rbg keys": lambda h: jax.vmap(jax.random.gamma)(keys(h, "rbg"), 1 + h**2),
@@ -162,5 +164,3 @@ def test_another_library_s_batching_rule_proves_nothing():
     ad.deflinear2(centered, lambda g, _: [centered.bind(g)])
     batching.defvectorized(centered)
     assert_meets(lambda h: centered.bind(h[:, 0]), (2,))
-
-

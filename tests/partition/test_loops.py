@@ -72,7 +72,9 @@ def iterative(solver):
 
 def rematerialized(fun, pull):
     wrapped = jax.custom_vjp(fun)
-    wrapped.defvjp(lambda x: (fun(x), pull(x)), lambda y, g: (g * y,), optimize_remat=True)
+    wrapped.defvjp(
+        lambda x: (fun(x), pull(x)), lambda y, g: (g * y,), optimize_remat=True
+    )
     return wrapped
 
 
@@ -96,11 +98,15 @@ MORE_BY_ROW = {
     ),
     "while with a shared test": with_a_shared_test,
     "inv": lambda h: jnp.linalg.inv(matrices(h)),
-    "det": lambda h: h * jnp.linalg.det(matrices(jnp.tile(h, (1, 2, 1))))[:, None, None],
+    "det": lambda h: (
+        h * jnp.linalg.det(matrices(jnp.tile(h, (1, 2, 1))))[:, None, None]
+    ),
     "one matrix": jax.vmap(lambda x: jnp.linalg.solve(matrices(normal(3, 3)), x)),
     "one vector": jax.vmap(lambda x: jnp.linalg.solve(matrices(x), EDGES[:3]) + x),
     "cho_solve": jax.vmap(
-        lambda x: jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrices(x)), x)
+        lambda x: jax.scipy.linalg.cho_solve(
+            jax.scipy.linalg.cho_factor(matrices(x)), x
+        )
     ),
     "expm": jax.vmap(lambda x: jax.scipy.linalg.expm(x / 4)),
     "cg": iterative(cg),
@@ -136,7 +142,10 @@ LOOK_ALIKES = {
     "a forward rule that mixes": rematerialized(jnp.sin, roll),
     "edges from all rows": lambda h: jnp.interp(h, jnp.sort(h[:, 0, 0]), h[:, 0, 1]),
     "one matrix of all rows": lambda h: jnp.linalg.solve(matrices(h[:, 0]), h[:, 1]),
-    "one cg for all rows": lambda h: cg(lambda x: (2 + jnp.sin(h)) * x, h, maxiter=2)[0],
+    "one cg for all rows": lambda h: cg(lambda x: (2 + jnp.sin(h)) * x, h, maxiter=2)[
+        0
+    ],
+    "least squares over rows": lambda h: jnp.linalg.lstsq(h[:, 0], h[:, 1])[0],
     "one root of all rows": lambda h: cube_root(h - roll(h)),
 }
 

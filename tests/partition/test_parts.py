@@ -75,6 +75,19 @@ def test_checked_replicas(name):
 
 
 @slow
+@pytest.mark.parametrize("name", ["while", "optimize_remat"])
+def test_an_explicit_mesh(name):
+    mesh = make_mesh(explicit=True, data=2)
+    x, right = (
+        jax.device_put(X, jax.NamedSharding(mesh, jax.P("data"))),
+        expected(OPS[name]),
+    )
+    split = jaccum.value_and_grad(reading.loss_of(OPS[name]), microbatch_size=2)
+    with jax.set_mesh(mesh):
+        assert_close(split(W, x), right, 1e-4)
+
+
+@slow
 @pytest.mark.parametrize("name", OPS)
 def test_a_sharded_batch(name):
     x = jax.device_put(X, jax.NamedSharding(make_mesh(data=2), jax.P("data")))
