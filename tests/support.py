@@ -76,6 +76,16 @@ def make_mesh(explicit=False, **sizes):
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
 
 
+def shard(mesh, tree):
+    """Along axis 0, over devices that may belong to other processes."""
+
+    def put(x):
+        sharding, x = jax.NamedSharding(mesh, jax.P("data")), np.asarray(x)
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+    return jax.tree.map(put, tree)
+
+
 def per_replica(fun, mesh, axes="data", check_vma=True):
     """`shard_map` over a leading replica axis, as `pmap` does."""
 

@@ -197,10 +197,10 @@ PROMISED = (
 )
 
 
-def _step(rng, axis, is_within):
+def _step(rng, axis, is_within, names):
     """A step on the activations, or on data that never meets a parameter."""
     name, on_side, mixes = (
-        rng.choice(list(STEPS)),
+        rng.choice(names),
         rng.random() < 0.35,
         rng.random() < 0.5,
     )
@@ -260,19 +260,44 @@ ENDINGS = {
     "masked": lambda x, b: jnp.sum(x**2 * (x > 0)) / b["mask"].sum(),
     "root": lambda x, b: jnp.sqrt(jnp.mean(x**2)),
     "hardest": lambda x, b: lax.top_k(x.ravel(), 3)[0].mean(),
+    "sum": lambda x, b: jnp.sum(x**2) / 50,
+    "where": lambda x, b: jnp.mean(x**2, where=x > -0.3),
+    "guarded": lambda x, b: jnp.sum(x**2) / jnp.maximum(b["mask"].sum(), 2) / 9,
+    "by size": lambda x, b: jnp.sum(x**2 / x.size),
+    "two counts": lambda x, b: jnp.mean(x**2) + x.sum() / (b["mask"].sum() + 1e-8),
+    "one count": lambda x, b: (x.sum() + 0.1 * jnp.sum(x**2)) / (2 * b["mask"].sum()),
+    "two means": lambda x, b: jnp.mean(x**2) / b["mask"].mean(),
+    "product": lambda x, b: jnp.mean(x**2) * b["mask"].mean(),
+}
+METRICS = {
+    "largest": jnp.max,
+    "spread": jnp.std,
+    "count": lambda x: jnp.sum(x > 0.123),
+    "any": lambda x: jnp.any(x > 1.234),
+    "histogram": lambda x: jnp.zeros(2).at[jnp.int32(x > 0.123)].add(1).astype(int),
+    "entry": lambda x: x.ravel()[1],
+    "median": jnp.median,
+    "by column": lambda x: x.mean(0),
 }
 
 
-def draw(seed):
-    """Returns a loss with `aux`, its arguments, a microbatch size, and what it does."""
+def draw(seed, in_parts=False):
+    """Returns a loss with `aux`, its arguments, a microbatch size, and what it does.
+
+    A loss for a batch that comes `in_parts`, as calls or replicas, seldom mixes rows.
+    It has no `aux` with rows and no draw, which would be each call's own.
+    """
     rng = random.Random(seed)
-    rows = rng.choice([4, 5, 6])
+    rows, stays = (6, 0.9) if in_parts else (rng.choice([4, 5, 6]), 0.6)
+    kinds = [x for x in STEPS if not (in_parts and x in ("noise", "keys"))]
     widths = [rng.choice([2, 3, rows, 2 * rows]), rng.choice([2, 3, rows])]
     axes, steps, names = [[None], *([n] for n in widths)], [], []
     in_order = True
-    for _ in range(rng.randint(2, 7)):
+    for _ in range(rng.randint(1, 3) if in_parts else rng.randint(2, 7)):
         within = [i for i, factors in enumerate(axes) if None not in factors]
-        axis = rng.choice(within if within and rng.random() < 0.6 else range(len(axes)))
+        axis = rng.choice(
+            within if within and rng.random() < stays else range(len(axes))
+        )
         if rng.random() < 0.4:
             change, axes = _reshaping(rng, axes, axis)
             steps.append(lambda pair, _, f=change: (jax.tree.map(f, pair), 0))
@@ -280,11 +305,12 @@ def draw(seed):
         else:
             # Once axes were merged, their factors may not say where the rows are.
             is_within = axis in within and in_order
-            step, name = _step(rng, axis, is_within)
+            step, name = _step(rng, axis, is_within, kinds)
             steps.append(step)
             names.append(name)
         in_order &= all(len(x) == 1 for x in axes)
     ending, start = rng.choice(list(ENDINGS)), rng.choice([0, 0, 0, 1, 2])
+    metric = rng.choice(list(METRICS)[:5] if in_parts else list(METRICS))
 
     def loss(p, batch):
         x, extra = batch["x"] * batch["mask"][:, None, None] + batch["x"] / 2, 0
@@ -293,11 +319,17 @@ def draw(seed):
             (x, side), more = step((x * p["a"] if i == start else x, side), p)
             extra += more
         x += p["b"] * side
-        return ENDINGS[ending](x, batch) + extra, (x, side.sum())
+        aux = METRICS[metric](x), side.sum(), *[x] * (not in_parts)
+        return ENDINGS[ending](x, batch) + extra, aux
 
     data = np.random.default_rng(seed)
     params = {"a": 0.9, "b": 0.1, "w": data.normal(size=7)}
     batch = {"x": data.normal(size=(rows, *widths)), "mask": np.arange(rows) % 3 != 1}
     args = jax.tree.map(np.float32, (params, batch))
     size = rng.randint(1, rows - 1)
-    return loss, jax.tree.map(jnp.asarray, args), size, [rows, widths, *names, ending]
+    return (
+        loss,
+        jax.tree.map(jnp.asarray, args),
+        size,
+        [rows, widths, *names, ending, metric],
+    )

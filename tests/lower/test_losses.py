@@ -283,7 +283,7 @@ def test_positions_that_a_reshape_has_moved():
 
 
 def test_the_value_of_a_rule_counts_and_not_its_functions():
-    rounded = jax.custom_jvp(jnp.round)
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda x, t: (x[0], t[0]))
     assert_exact(lambda p, b: rounded(logits(p, b)).var())
 

@@ -3,9 +3,7 @@
 import sys
 
 import jax
-import numpy as np
 import optax
-from jax.sharding import NamedSharding
 
 import jaccum
 from benchmarks import processes
@@ -17,15 +15,6 @@ def main():
     mesh = support.make_mesh(data=4)
     assert {device.process_index for device in mesh.devices} == {0, 1}
 
-    def shard(tree):
-        def put(x):
-            sharding = NamedSharding(mesh, jax.P("data"))
-            return jax.make_array_from_callback(
-                x.shape, sharding, np.asarray(x).__getitem__
-            )
-
-        return jax.tree.map(put, tree)
-
     inner, start = optax.adam(0.1), support.make_params()
     tx = jaccum.accumulate(inner, 2, axis_name="data")
     step = support.per_replica(support.train_step(tx), mesh)
@@ -33,7 +22,9 @@ def main():
     batches[0]["mask"][:6] = 0  # The first process has no tokens.
     carry = jaccum.split_replicas((start, tx.init(start)), 4)
     for batch in batches:
-        carry, _ = step(shard(carry), shard(support.by_replica(batch)))
+        carry, _ = step(
+            support.shard(mesh, carry), support.shard(mesh, support.by_replica(batch))
+        )
         merged = jaccum.merge_replicas(
             carry
         )  # As a checkpoint would, in mid-window too.
