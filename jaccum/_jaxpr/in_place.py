@@ -160,10 +160,8 @@ class _Adder:
                 return call(jaxprs.body(eqn), inputs, routes)
             if scan := jaxprs.as_scan(eqn):
                 return self._scan(eqn, scan, inputs, routes, found)
-            route, flagged = (
-                routes.get(0),
-                self.weight is not None and self.weight.dtype == jnp.bool_,
-            )
+            route = routes.get(0)
+            flagged = self.weight is not None and self.weight.dtype == jnp.bool_
             if route and self.reduced:
                 if flagged and not route.starts and primitives.sums_products(eqn):
                     self._pool(route, self._guard_operands(eqn, inputs, found))

@@ -131,10 +131,8 @@ def _use_table(
         return _remat(jaxprs.body(eqn), options, inputs, tap or {})
     if scan := jaxprs.as_scan(eqn):
         return _scan(jaxprs.body(eqn), scan, inputs, tap or {})
-    table, rest = (
-        cast(_Table, inputs[0]),
-        _no_tables(inputs[1:], f"`{jaxprs.name(eqn)}`"),
-    )
+    table = cast(_Table, inputs[0])
+    rest = _no_tables(inputs[1:], f"`{jaxprs.name(eqn)}`")
     if primitives.is_identity(eqn) and not rest:
         (array,) = jaxprs.bind(eqn, [table.array])
         return [dataclasses.replace(table, array=array)], None

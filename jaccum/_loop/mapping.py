@@ -179,10 +179,8 @@ class _Differentiable:
         """Runs each microbatch again, and sums the gradients of `targets`."""
         (model, plan, inputs, _), count = replica, len(targets.shared)
         passes = {shape: Backward(model, shape, targets) for shape in plan.shapes}
-        types, likes = (
-            passes[plan.shapes[0]].grads,
-            [x.tally.like for x in given.values()],
-        )
+        types = passes[plan.shapes[0]].grads
+        likes = [x.tally.like for x in given.values()]
         ways: list[rules.Rule] = [
             *(
                 rules.Sum(arrays.at_least_float32(slices.dtype_of(x)))

@@ -68,10 +68,8 @@ class Parameter:
 
 def extra(position: int, dtype: DTypeLike) -> Parameter:
     """A shared input that gets a gradient, though it is no leaf of argument 0."""
-    place, wide = (
-        placement.Place(None, jax.memory.Space.Device),
-        arrays.at_least_float32(dtype),
-    )
+    place = placement.Place(None, jax.memory.Space.Device)
+    wide = arrays.at_least_float32(dtype)
     return Parameter("", -1, position, False, False, wide, wide, place)
 
 

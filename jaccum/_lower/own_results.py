@@ -40,10 +40,8 @@ def of(
     if not (asked or carries(call)):
         return [], []
     _, state, aux = results.unpack(call.settings, microbatch.call_fun())
-    rules, like = (
-        reading.own_rules(call.settings, aux),
-        output("", jnp.zeros(()), weight, "mean"),
-    )
+    rules = reading.own_rules(call.settings, aux)
+    like = output("", jnp.zeros(()), weight, "mean")
     leaves = zip(
         checks.leaf_names("aux", aux, is_loss),
         jax.tree.leaves(aux, is_loss),

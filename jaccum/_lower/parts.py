@@ -14,13 +14,12 @@ from jax import Array
 
 from jaccum._base import arrays
 from jaccum._core import rules
-from jaccum._core.loss import is_loss
 from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import jaxprs
 from jaccum._loop.gradient import Combined, Others
 from jaccum._loop.results import Output, Result, output
 from jaccum._lower import empty_rows, own_results, parameters
-from jaccum._lower.microbatch import Microbatch
+from jaccum._lower.microbatch import Microbatch, StageLoop
 from jaccum._lower.passes import Passes
 from jaccum._lower.sums import Sums
 from jaccum._partition import arrange, graph
@@ -161,112 +160,135 @@ def add(
     before: Callable[[], Array] | None,
 ) -> Added:
     """Adds the gradient of `means` to `sums`. `before` is as in `_totals`."""
-    reading, stages, call = passes.reading, passes.stages, passes.reading.call
-    terms = [_Term(passes, x) for x in means]
+    call = passes.reading.call
     totals = [_totals(passes, x, before) for x in means]
-    summed = [x for term in terms for x in term.sums if x.fact.summed]
-    # Any looped value that the sums read is made again, and so is differentiated.
-    stage = Stage(0, reading.partition.total)
-    own_stage = max(filter(None, map(stages.of, summed)), default=stage)
-    masked = empty_rows.find(passes, [x for mean in means for x in mean.counts], summed)
-    settings = call.settings
-    is_guarded = masked and (
-        is_loss(reading.values.loss) or settings.skip_empty or settings.transform
-    )
-    skips = bool(masked and masked.is_proved and settings.skip_empty)
-
-    heads = [[*x.sums, *filter(None, [x.count])] for x in terms]
-    reads = [
-        [x for x in stages.body(stage, head, False)[1] if x.constant is None]
-        for head in heads
-    ]
-    is_changed = any(
-        x.mean.nested or (x.mean.guard and x.depends_on_count(y))
-        for x, y in zip(terms, reads, strict=True)
-    )
-    wanted = [] if is_changed else passes.missing(own_stage)
-    wanted = [x for x in wanted if not skips or (masked and x in masked.zero)]
-    prints = own_stage == stage and stage not in passes.printed
-    passes.printed.update([stage] * prints)
-    heads[0] = list(dict.fromkeys([*heads[0], *wanted]))
-    more = [x for x in stages.body(stage, heads[0], prints)[1] if x not in reads[0]]
-    outside = [
-        *more,
-        *(x for term, own in zip(terms, reads, strict=True) for x in term.reads(own)),
-    ]
-    passes.make(outside)
-    loop = passes.stage_loop(stage)
-    loop.give(passes.env, outside)
-    if own_results.carries(call):
-        loop.carry_state()
-    slots = [
-        [loop.add(x, has_rows=False) for x in vars(own).values()] for own in totals
-    ]
-    counted = (
-        loop.add(masked.counted_rows(passes), True) if masked and is_guarded else None
-    )
-    asked = own_results.count(reading.values.aux)
-    all_rows = reading.batch.rows if reading.batch else reading.partition.total
-
-    def body(microbatch: Microbatch) -> Result:
-        loss, outputs = [], []
-        for i, term in enumerate(terms):
-            whole, env = Totals(*(microbatch[x] for x in slots[i])), microbatch.given()
-            count = jnp.full_like(whole.count, microbatch.rows)
-            if term.count:
-                count = (
-                    microbatch.run([term.count], False)[0]
-                    .astype(count.dtype)
-                    .reshape(())
-                )
-            share = jnp.where(
-                whole.count == 0,
-                microbatch.rows / all_rows,
-                rules.divide(count, whole.count),
-            )
-            unit = _at_least_one(whole.count)
-            once = whole.penalty * share / unit
-            microbatch.replay = dataclasses.replace(microbatch.replay, once=once)
-            term.start(env, whole.count)
-            term.make(microbatch.replay, env, reads[i])
-            found = dict(
-                zip(
-                    heads[i],
-                    microbatch.run(heads[i], prints and not i, env),
-                    strict=True,
-                )
-            )
-            is_counted = None
-            if masked and counted:
-                own_sums = {x: found[x] for x in term.sums if x.fact.summed}
-                is_counted = masked.counts(microbatch[counted], [*own_sums.values()])
-                found |= {x: jnp.where(is_counted, y, 0) for x, y in own_sums.items()}
-                count = count if masked.is_proved else jnp.where(is_counted, count, 0)
-            outputs += [] if i else [microbatch.exported(x, found[x]) for x in wanted]
-            env |= {
-                x: found[x] if x.fact.summed else arrange.restore(x, found[x])
-                for x in term.sums
-            }
-            term.make(microbatch.replay, env, [term.mean.value])
-            part = jnp.astype(jaxprs.read(env, term.mean.value), count.dtype)
-            part = part * once if term.mean.is_penalty else part
-            loss.append(
-                _weighed(term.mean, part, count, whole, is_counted, bool(before))
-            )
-        own, state = own_results.of(call, microbatch, asked, loss[0].weight)
-        return Result(loss, (outputs, own), state)
-
-    transform = settings.transform and functools.partial(
+    body = _Body(passes, means, totals, in_window=before is not None)
+    transform = call.settings.transform and functools.partial(
         parameters.transform, call, sums.params
     )
-    rules_of_state = call.state_rules() if own_results.carries(call) else ()
-    built = loop.loop(
-        body, skip_empty=skips, transform=transform, state_rules=rules_of_state
+    loop = body.loop.loop(
+        body,
+        skip_empty=body.skips,
+        transform=transform,
+        state_rules=call.state_rules() if own_results.carries(call) else (),
     )
-    combined = sums.run(built, Others())
-    passes.keep(wanted, combined.aux[0])
-    vanishes = bool(masked and masked.is_proved) or not any(x.counts for x in means)
+    combined = sums.run(loop, Others())
+    passes.keep(body.exports, combined.aux[0])
+    vanishes = body.is_masked or not any(x.counts for x in means)
     return Added(combined, combined.aux[1], [x.count for x in totals], vanishes)
+
+
+class _Body:
+    """The loop in which each microbatch returns its own loss for each mean.
+
+    Attributes:
+        is_masked: Whether the sums are proved to be zero where the masks are.
+        skips: Whether a microbatch that is masked out is not run.
+        exports: What the loop also makes for the code after it.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        means: Sequence[Mean],
+        totals: Sequence[Totals],
+        in_window: bool,
+    ) -> None:
+        reading, settings = passes.reading, passes.reading.call.settings
+        self._passes, self._in_window = passes, in_window
+        self._terms = [_Term(passes, x) for x in means]
+        summed = [x for term in self._terms for x in term.sums if x.fact.summed]
+        counts = [x for mean in means for x in mean.counts]
+        masked = empty_rows.find(passes, counts, summed)
+        self.is_masked = bool(masked and masked.is_proved)
+        self.skips = self.is_masked and settings.skip_empty
+
+        # Any looped value that the sums read is made again, and so is differentiated.
+        stage = Stage(0, reading.partition.total)
+        last = max(filter(None, map(passes.stages.of, summed)), default=stage)
+        self._results = [[*x.sums, *filter(None, [x.count])] for x in self._terms]
+        self._reads = [
+            [x for x in passes.stages.body(stage, own, False)[1] if x.constant is None]
+            for own in self._results
+        ]
+        self.exports = [] if self._changes_values() else passes.missing(last)
+        if masked and self.skips:
+            self.exports = [x for x in self.exports if x in masked.zero]
+        self._results[0] = list(dict.fromkeys([*self._results[0], *self.exports]))
+        self._prints = last == stage and stage not in passes.printed
+        passes.printed.update([stage] * self._prints)
+
+        self.loop = self._prepare(stage)
+        self._totals = [
+            [self.loop.add(x, has_rows=False) for x in vars(own).values()]
+            for own in totals
+        ]
+        self._guard = None
+        if masked and (reading.terms or settings.skip_empty or settings.transform):
+            self._guard = masked, self.loop.add(masked.counted_rows(passes), True)
+
+    def _changes_values(self) -> bool:
+        """Whether the model's values differ from the program's, as a guard is gone."""
+        return any(
+            x.mean.nested or (x.mean.guard and x.depends_on_count(reads))
+            for x, reads in zip(self._terms, self._reads, strict=True)
+        )
+
+    def _prepare(self, stage: Stage) -> StageLoop:
+        passes = self._passes
+        _, first = passes.stages.body(stage, self._results[0], self._prints)
+        outside = [x for x in first if x not in self._reads[0]]
+        for term, reads in zip(self._terms, self._reads, strict=True):
+            outside += term.reads(reads)
+        passes.make(outside)
+        loop = passes.stage_loop(stage)
+        loop.give(passes.env, outside)
+        if own_results.carries(passes.reading.call):
+            loop.carry_state()
+        return loop
+
+    def __call__(self, microbatch: Microbatch) -> Result:
+        reading = self._passes.reading
+        found = [self._run(microbatch, i) for i in range(len(self._terms))]
+        loss, first = [x for x, _ in found], found[0][1]
+        outputs = [microbatch.exported(x, first[x]) for x in self.exports]
+        asked = own_results.count(reading.values.aux)
+        own, state = own_results.of(reading.call, microbatch, asked, loss[0].weight)
+        return Result(loss, (outputs, own), state)
+
+    def _run(self, microbatch: Microbatch, i: int) -> tuple[Output, Values]:
+        """The microbatch's loss for mean `i`, and its part of that one's results."""
+        term, results, reading = self._terms[i], self._results[i], self._passes.reading
+        whole = Totals(*(microbatch[x] for x in self._totals[i]))
+        count = jnp.full_like(whole.count, microbatch.rows)
+        if term.count:
+            (own,) = microbatch.run([term.count], prints=False)
+            count = own.astype(count.dtype).reshape(())
+        all_rows = reading.batch.rows if reading.batch else reading.partition.total
+        by_count = rules.divide(count, whole.count)
+        share = jnp.where(whole.count == 0, microbatch.rows / all_rows, by_count)
+        once = whole.penalty * share / _at_least_one(whole.count)
+        microbatch.replay = dataclasses.replace(microbatch.replay, once=once)
+
+        env = microbatch.given()
+        term.start(env, whole.count)
+        term.make(microbatch.replay, env, self._reads[i])
+        parts = microbatch.run(results, self._prints and not i, env)
+        found, is_counted = dict(zip(results, parts, strict=True)), None
+        if self._guard:
+            masked, rows = self._guard
+            sums = {x: found[x] for x in term.sums if x.fact.summed}
+            is_counted = masked.counts(microbatch[rows], [*sums.values()])
+            found |= {x: jnp.where(is_counted, y, 0) for x, y in sums.items()}
+            count = count if masked.is_proved else jnp.where(is_counted, count, 0)
+
+        for x in term.sums:
+            env[x] = found[x] if x.fact.summed else arrange.restore(x, found[x])
+        term.make(microbatch.replay, env, [term.mean.value])
+        part = jnp.astype(jaxprs.read(env, term.mean.value), count.dtype)
+        part = part * once if term.mean.is_penalty else part
+        loss = _weighed(term.mean, part, count, whole, is_counted, self._in_window)
+        return loss, found
 
 
 def _weighed(

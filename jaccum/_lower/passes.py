@@ -93,10 +93,8 @@ class Passes:
         self, values: Collection[Value], effects: set[Node]
     ) -> tuple[list[Node], list[Value]]:
         """Effects keep their order, so one that gives data brings the earlier ones."""
-        outside, effects = (
-            list(self.stages.outside),
-            effects.intersection(self._effects),
-        )
+        outside = list(self.stages.outside)
+        effects = effects.intersection(self._effects)
         found = graph.needed(outside, values, self.env, keep=effects.__contains__)
         impure = [x for x in found[0] if x in self._effects and x.is_impure]
         if not impure:

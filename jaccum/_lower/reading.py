@@ -339,6 +339,7 @@ def first_meeting(reading: Reading) -> tuple[jaxprs.Equation, ...] | None:
     has_numbers = batch is not None and batch.twin == batch.rows
     for node in graph.walk(reading.partition.kinds):
         has_rows = any(x.fact.rows for x in node.inputs)
+        has_rows |= any(map(twins.growing, node.outputs))
         if node in mixed_at and has_rows and not rewrites.is_extreme(node):
             return mixed_at[node]
         values = (*node.inputs, *node.outputs)

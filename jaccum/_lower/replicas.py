@@ -29,7 +29,8 @@ def refuse_meetings(reading: Reading) -> None:
     if name.startswith(("random_", "rng_")):
         raise ValueError(
             f"`{name}` at {location} cannot draw one replica's part of the random "
-            "numbers. Name its key in `key_argnums`, so that each draws its own."
+            "numbers. So that each draws its own, name the key in `key_argnums`, and "
+            "put the draw inside `with jaccum.rowwise():`."
         )
     raise ValueError(
         f"Rows meet at {location}, in `{name}`, and under a map over "

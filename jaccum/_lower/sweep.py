@@ -104,10 +104,8 @@ class Sweep:
         ]
         others.sort(key=lambda x: bool(x.fact.rows))
         masked = None if others else empty_rows.find(passes, self._counts, seeded)
-        zero, skips = (
-            masked.zero if masked else (),
-            bool(masked and masked.is_proved and call.settings.skip_empty),
-        )
+        zero = masked.zero if masked else ()
+        skips = bool(masked and masked.is_proved and call.settings.skip_empty)
         self.has_skipped |= skips
         passes.make(passes.stages.body(stage, passes.missing(stage), False)[1])
         prints = stage not in passes.printed

@@ -176,10 +176,8 @@ def _run(
     new, state, value = pure.run(update)
     if isinstance(tx, Accumulating):
         # A window's gradients are all taken at the same point, as one batch's are.
-        closed, paths = (
-            has_updated(state),
-            jax.tree.leaves_with_path(overwritten(value)),
-        )
+        closed = has_updated(state)
+        paths = jax.tree.leaves_with_path(overwritten(value))
         before, after = (dict(jax.tree.leaves_with_path(x)) for x in (old, new))
         kept = {path: jnp.where(closed, after[path], before[path]) for path, _ in paths}
         new = trees.replace(new, kept)

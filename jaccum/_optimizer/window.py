@@ -168,10 +168,8 @@ class Window:
             pairs = zip(jax.tree.leaves_with_path(tree), flags, strict=True)
             return dict(pair for pair, flag in pairs if flag)
 
-        frozen, largest = (
-            masked("frozen", self.frozen),
-            masked("keep_max", self.keep_max),
-        )
+        frozen = masked("frozen", self.frozen)
+        largest = masked("keep_max", self.keep_max)
         for path, total in jax.tree.leaves_with_path(sums, _inner.is_slot):
             if path in frozen or (total is None and path not in given):
                 continue

@@ -39,6 +39,9 @@ def at(
     for axis, own in enumerate(positions):
         steps = own.astype(jnp.uint32) * jnp.uint32(math.prod(whole[axis + 1 :]))
         counts += lax.broadcast_in_dim(steps, shape, (axis,))
-    halves = [jnp.zeros_like(counts) + half for half in jax.random.key_data(key)]
-    first, second = threefry2x32_p.bind(*halves, jnp.zeros_like(counts), counts)
+    high, low = jax.random.key_data(key)
+    zeros = counts * 0 * high  # Under `vmap`, all operands have to be mapped alike.
+    first, second = threefry2x32_p.bind(
+        zeros + high, zeros + low, zeros, zeros + counts
+    )
     return (first ^ second).astype(bits.aval.dtype)

@@ -379,10 +379,8 @@ class _Reader:
     def _loop(self, node: Node, given: list[_Form]) -> list[_Form]:
         scan, body = jaxprs.as_scan(node.eqn), node.bodies[-1]
         inputs, given = node.inputs[-len(body.inputs) :], given[:]
-        tested, given = (
-            given[: len(given) - len(inputs)],
-            given[len(given) - len(inputs) :],
-        )
+        tested = given[: len(given) - len(inputs)]
+        given = given[len(given) - len(inputs) :]
         count = scan.num_carry if scan else len(node.outputs)
         first = scan.num_consts if scan else len(inputs) - count
 

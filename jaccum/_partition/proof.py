@@ -338,10 +338,8 @@ class Proof:
             return node.path
         own, given = self._for_rule(node), [x.fact for x in node.inputs]
         given = [x._replace(active=False) for x in given]
-        varied, expected = (
-            tangents(node, active),
-            list(map(definite, node.outputs, results)),
-        )
+        varied = tangents(node, active)
+        expected = list(map(definite, node.outputs, results))
         floats = list(
             itertools.compress(expected, (x.is_inexact for x in node.outputs))
         )

@@ -14,6 +14,7 @@ from jaccum._partition.graph import Node, Value
 from jaccum._partition.partition import Kind, Partition
 
 _WIDE = 4  # A value this many times as large as what it is made of is computed again.
+_LONGEST = 32  # One made of more values is kept, so that the work stays linear.
 
 
 class Stage(NamedTuple):
@@ -83,10 +84,8 @@ class Stages:
 
     def _read_outside(self) -> set[Value]:
         """What is read by the nodes that have to run outside the loops."""
-        kinds, outside = (
-            self.partition.kinds,
-            [x for x in self.partition.kinds if x in self.outside],
-        )
+        kinds = self.partition.kinds
+        outside = [x for x in self.partition.kinds if x in self.outside]
         nodes, _ = graph.needed(
             outside,
             self.partition.outputs,
@@ -107,10 +106,8 @@ class Stages:
             if node.is_impure:
                 waits = after_effect = max(waits, after_effect)
             if node in looped:
-                self.looped[node], waits = (
-                    Stage(first, node.total or self.partition.total),
-                    first + 1,
-                )
+                self.looped[node] = Stage(first, node.total or self.partition.total)
+                waits = first + 1
             else:
                 self.outside[node] = waits
             inside.update(
@@ -179,7 +176,7 @@ class Stages:
                     sources.append(y)
                 else:
                     pending.append(y)
-            if products > 1:
+            if products > 1 or len(seen) > _LONGEST:
                 return None
         is_narrow = _WIDE * sum(y.nbytes for y in sources) <= x.nbytes
         is_there = all(self.of(y) is None or y in known for y in sources)

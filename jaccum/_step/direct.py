@@ -42,10 +42,8 @@ def step(
         window = lower.Window(None, False, before)
     value, grads, weighing = lower.weighed_value_and_grad(call, window)
 
-    loss, functions = (
-        objective.loss_of(value),
-        objective.functions(settings, args, kwargs),
-    )
+    loss = objective.loss_of(value)
+    functions = objective.functions(settings, args, kwargs)
     offered: dict[str, object] = {"value": objective.scalar(loss)}
     offered |= {name: functions[name] for name in keywords.functions_needed(state)}
     told = None

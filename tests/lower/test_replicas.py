@@ -1,5 +1,7 @@
 """Meshes and mapped replicas."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,11 +176,14 @@ def test_rows_that_meet_in_another_way_are_refused(loss):
 
 
 def test_a_draw_that_has_no_parts_asks_for_its_key():
-    def loss(p, b, key):
-        noise = jax.random.beta(key, 1.0, 2.0, b["reward"].shape)
+    def loss(p, b, key, region=jaccum.rowwise):
+        with region():
+            noise = jax.random.beta(key, 1.0, 2.0, b["reward"].shape)
         return jnp.mean(noise * p["scale"]), noise
 
-    with pytest.raises(ValueError, match="`key_argnums`"):
+    with pytest.raises(ValueError, match=r"`key_argnums`.*rowwise"):
+        on_replicas("vmap", loss, jax.random.key(0), nullcontext, has_aux=True)
+    with pytest.raises(ValueError, match="reduction"):
         on_replicas("vmap", loss, jax.random.key(0), has_aux=True)
     options = {"has_aux": True, "key_argnums": 2}
     (_, noise), grads = on_replicas("vmap", loss, jax.random.key(0), **options)

@@ -120,11 +120,11 @@ def calls_while_tracing(loss, params):
 def test_tracing_is_linear_in_layers(meets):
     def loss(layers, x):
         for w in layers:
-            x = jnp.tanh((x - x.mean(0) if meets else x) * w)
+            x = jnp.tanh((x - x.mean(0) if meets else x) @ w)
         return x.mean()
 
-    few, many = (calls_while_tracing(loss, [X[0, 0]] * n) for n in (2, 8))
-    assert many < (8 if meets else 5) * few
+    few, many = (calls_while_tracing(loss, [jnp.eye(32)] * n) for n in (4, 12))
+    assert many < 4 * few
 
 
 def test_tracing_is_linear_in_leaves_that_are_stacked():
