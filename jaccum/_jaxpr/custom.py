@@ -158,7 +158,7 @@ def identity(eqn: Equation) -> Hashable:
 
     Those of `jax.nn`, such as `relu`, wrap one jitted function, and close over nothing.
     """
-    inner = jaxprs.body(eqn).equations
+    inner = () if high_level.rule(eqn) else jaxprs.body(eqn).equations
     if (
         len(inner) == 1
         and jaxprs.is_call(inner[0])

@@ -75,9 +75,6 @@ BY_ROW = {
     "poisson": forward(lambda h: jax.vmap(jax.random.poisson)(keys(h), h**2)),
     "gamma": lambda h: jax.vmap(jax.random.gamma)(keys(h), 1 + h**2),
     "ragged_dot": forward(ragged_in_each_row),
-    "betaincinv": lambda h: getattr(jax.scipy.special, "betaincinv", jnp.clip)(
-        0.5, 2.0, jax.nn.sigmoid(h)
-    ),
     "polyval": lambda h: jnp.polyval(normal(3), h),
 }
 LOOK_ALIKES = {

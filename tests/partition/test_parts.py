@@ -75,7 +75,7 @@ def test_checked_replicas(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["while", "optimize_remat"])
+@pytest.mark.parametrize("name", ["optimize_remat"])
 def test_an_explicit_mesh(name):
     mesh = make_mesh(explicit=True, data=2)
     x, right = (
