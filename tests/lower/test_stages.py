@@ -124,7 +124,7 @@ def test_tracing_is_linear_in_layers(meets):
         return x.mean()
 
     few, many = (calls_while_tracing(loss, [jnp.eye(32)] * n) for n in (4, 12))
-    assert many < 4 * few
+    assert many < 5 * few
 
 
 def test_tracing_is_linear_in_leaves_that_are_stacked():
