@@ -264,6 +264,17 @@ class Call:
             at if field is None else getattr(inputs, field)[at] for field, at in places
         )
 
+    def other_leaves(self) -> list[tuple[str, int]]:
+        """The arrays that have no part in the options: names, and shared positions."""
+        found = []
+        for k in self._shared:
+            if self.settings.has_loss and k == self._first:
+                continue
+            names = checks.leaf_names(label(k), self._rebuild(k, self.inputs))
+            places = zip(names, self._layouts[k][1], strict=True)
+            found += [(name, at) for name, (field, at) in places if field]
+        return found
+
     def param_positions(self) -> list[int | None]:
         """For each leaf of argument 0, its position in `inputs.shared`."""
         _, places = self._layouts[self._first]

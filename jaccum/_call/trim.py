@@ -31,8 +31,9 @@ class Trim:
             which is nonzero wherever a position matters. That includes a prompt, which
             the loss may leave out.
         axes: A prefix tree of the batch: an axis, a tuple of them, or `None`. `"auto"`
-            is every axis, but that of the rows, whose size is `length` or `length + 1`.
-            Each loses the same number of positions.
+            is every axis, but that of the rows, whose size is `length` or `length + 1`,
+            and which `fun` uses together with the mask's positions. Each loses the
+            same number of positions.
         halvings: How often the length may be halved, rounding up.
         side: Where the padding is, `"right"` or `"left"`.
 

@@ -21,12 +21,20 @@ from jaccum._loop.plan import Plan, Rows, Segment, Shape
 
 
 class Cut(NamedTuple):
-    """An array of the batch that loses positions, and its place in `Inputs`."""
+    """An array that loses positions.
+
+    Attributes:
+        field: With `position`, its place in `Inputs`.
+        is_guess: Whether its `axes` have only been found by their sizes.
+        fill: What its padding holds, if the mask shows that.
+    """
 
     name: str
     field: str
     position: int
     axes: tuple[int, ...]
+    is_guess: bool = False
+    fill: float | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -81,12 +89,18 @@ class ByLength(Plan):
 
     def cut(self, field: str, values: list[Array], shape: Shape) -> list[Array]:
         values = list(values)
-        for _, own, i, axes in self.cuts if shape.cut else ():
+        for _, own, i, axes, *_ in self.cuts if shape.cut else ():
             for axis in axes if own == field else ():
                 start = shape.cut * self.left
                 stop = start + values[i].shape[axis] - shape.cut
                 values[i] = lax.slice_in_dim(values[i], start, stop, axis=axis)
         return values
+
+    def with_cuts(self, cuts: tuple[Cut, ...]) -> Plan:
+        """The plan if only these arrays are cut."""
+        if cuts:
+            return dataclasses.replace(self, cuts=cuts)
+        return Plan(self.shards, self.length, self.size, self.row_axes)
 
     def describe(self, shape: Shape) -> str:
         what = ", ".join(

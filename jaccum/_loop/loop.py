@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from jaccum._base.types import Axes
 from jaccum._call.call import Inputs
 from jaccum._call.replicas import Replicas
+from jaccum._jaxpr.jaxprs import Program
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.results import Result
 from jaccum._rows.slices import Gradient
@@ -21,6 +22,7 @@ class Loop:
         reads_rules: Whether `body` may have custom rules that nothing has proved.
         can_retrace: Whether `body` may be called again, where its program will not do.
         transform: Applied to each microbatch's gradients.
+        revise: Corrects the plan, from the body's program for a full microbatch.
         state_rules: The entry in `state_reduction` for each array of the state.
     """
 
@@ -36,6 +38,7 @@ class Loop:
     transform: Callable[[list[Gradient]], list[Gradient]] | None = None
     state_rules: Sequence[str | None] = ()
     carry_state: bool = True
+    revise: Callable[[Plan, Program], Plan] | None = None
 
     @property
     def joined_axes(self) -> Axes:

@@ -100,8 +100,8 @@ def _trace(
         if found and targets:
             model, own = found.model, targets.also(len(given.shared))
             given.shared.append(found.taps)
-        passes = {x: Backward(model, x, own) for x in plan.shapes if own}
-        return tracing, Prepared(plan, given, model, passes, found)
+        passes = {x: Backward(model, x, own) for x in tracing.plan.shapes if own}
+        return tracing, Prepared(tracing.plan, given, model, passes, found)
 
     return _as_mapped(view, trace)
 

@@ -29,10 +29,11 @@ class Tracing:
 
     Attributes:
         inputs: The loop's, with the arrays that the body closes over among the shared.
+        plan: The loop's, which `model` may revise.
     """
 
     def __init__(self, loop: Loop, inputs: Inputs, plan: Plan, view: View) -> None:
-        self._loop, self._plan, self._view = loop, plan, view
+        self._loop, self.plan, self._view = loop, plan, view
         self.inputs = inputs._replace(shared=list(inputs.shared))
         self._given = len(inputs.shared)
         self._state = list(map(view.type_of, inputs.state))
@@ -43,10 +44,13 @@ class Tracing:
 
     def model(self, cast_once: Collection[int] | None) -> Model:
         """Casts of the shared inputs in `cast_once` may be made before the loop."""
-        full, *others = self._plan.shapes
+        full = self.plan.shapes[0]
         first = self.variant(full)
         if self._settle_state(first.traced.types()):
             first = self.variant(full)
+        if self._loop.revise:
+            self.plan = self._loop.revise(self.plan, first.traced.program)
+        others = self.plan.shapes[1:]
         variants = {full: first} | {shape: self.variant(shape) for shape in others}
         for shape in others:
             own = variants[shape].traced.types()
@@ -66,7 +70,7 @@ class Tracing:
         return self._body(shape, inputs)
 
     def _body(self, shape: Shape, inputs: Inputs) -> Result:
-        shared = self._plan.cut("shared", inputs.shared, shape)
+        shared = self.plan.cut("shared", inputs.shared, shape)
         return self._loop.body(inputs._replace(shared=shared), shape)
 
     def variant(self, shape: Shape) -> Variant:
@@ -116,7 +120,7 @@ class Tracing:
 
     def _types(self, shape: Shape) -> Inputs:
         """The types of one microbatch's inputs, as the view has them."""
-        view, plan, inputs = self._view, self._plan, self.inputs
+        view, plan, inputs = self._view, self.plan, self.inputs
         rows = shape.rows * plan.shards
         sizes = [
             jax.ShapeDtypeStruct((*x.shape[:a], rows, *x.shape[a + 1 :]), bool)

@@ -13,9 +13,10 @@ from jaccum._base.types import PyTree
 from jaccum._call import results
 from jaccum._call.call import Call, Inputs
 from jaccum._core.loss import Loss, is_loss
+from jaccum._jaxpr.jaxprs import Program
 from jaccum._loop.loop import Loop
 from jaccum._loop.parameters import Parameter
-from jaccum._loop.plan import Shape
+from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.results import Output, Result, output
 from jaccum._lower import parameters, schedule
 
@@ -24,9 +25,14 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
     settings, plan = call.settings, schedule.of(call)
 
     def body(inputs: Inputs, shape: Shape) -> Result:
-        with schedule.explaining(plan, shape):
+        with schedule.explaining(call, plan, shape):
             returned = call.run(inputs)
         return _with_rules(call, returned, shape.rows * plan.shards)
+
+    def revise(given: Plan, program: Program) -> Plan:
+        nonlocal plan
+        plan = schedule.tied(call, given, program)
+        return plan
 
     return Loop(
         body,
@@ -42,6 +48,7 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
         and functools.partial(parameters.transform, call, params),
         state_rules=call.state_rules(),
         carry_state=settings.carry_state,
+        revise=revise,
     )
 
 

@@ -133,8 +133,9 @@ class Microbatch:
     """
 
     def __init__(self, owner: StageLoop, inputs: Inputs, shape: Shape) -> None:
-        self._owner, self._inputs, self._shape = owner, inputs, shape
+        self._owner, self._inputs = owner, inputs
         reading, trimming = owner.reading, owner.trimming
+        self._shorter = trimming.shorter.get(shape.cut) if trimming else None
         self.rows = len(self[owner.ids])
         self.replay = Replay(
             self[owner.ids],
@@ -142,7 +143,6 @@ class Microbatch:
             keys.fold_in,
             reading.batch,
             owner.gathered(inputs),
-            cuts_start=trimming is not None and trimming.plan.left,
             is_differentiated=reading.trained is not None,
         )
 
@@ -157,13 +157,14 @@ class Microbatch:
     ) -> list[Array]:
         """This microbatch's rows, or its part, of each of the stage's `results`."""
         owner, given = self._owner, self.given() if given is None else given
-        reading, trimming, own = owner.reading, owner.trimming, None
-        if trimming and self._shape.cut:
-            reading, own = trimming.shorter[self._shape.cut]
+        shorter = self._shorter
+        reading, own = (
+            (shorter.reading, shorter.values) if shorter else (owner.reading, None)
+        )
         wanted = [own[x] for x in results] if own else results
         nodes, reads = reading.stages.body(owner.stage, wanted, prints)
-        given = {own[x]: y for x, y in given.items() if x in own} if own else given
-        env = {x: self._enter(reading, x, given[x]) for x in reads if x in given}
+        names = {own[x]: x for x in given if x in own} if own else {x: x for x in given}
+        env = {x: self._enter(names[x], given[names[x]]) for x in reads if x in names}
         replay = dataclasses.replace(
             self.replay, own_regions=self._own_regions(reading, nodes)
         )
@@ -176,16 +177,14 @@ class Microbatch:
         replay.run(nodes, env, wanted, step)
         found = []
         for x, short in zip(results, wanted, strict=True):
-            array = arrange.export(short, jaxprs.read(env, short), self.rows)
+            array = jaxprs.read(env, short)
+            array = shorter.extend(x, arrange.as_numbers(array)) if shorter else array
+            array = arrange.export(x, array, self.rows)
             maker = owner.reading.partition.makers.get(x)
             if x.fact.summed and maker and maker.members:  # It is a mean.
                 array = array.astype(
                     arrays.at_least_float32(array.dtype)
                 ) * replay.share(maker)
-            if trimming and own:
-                array = trimming.fit(
-                    array, arrange.shape_by_row(x, self.rows), x in trimming.extended
-                )
             found.append(array)
         return found
 
@@ -199,21 +198,21 @@ class Microbatch:
         found = output("", self.once(x, array), jnp.zeros(()), rule)
         return dataclasses.replace(found, vanishes=vanishes)
 
-    def _enter(self, reading: Reading, x: Value, array: Array) -> Array:
-        if x not in reading.partition.makers:
+    def _enter(self, x: Value, array: Array) -> Array:
+        if x not in self._owner.reading.partition.makers:
             return array
-        if (trimming := self._owner.trimming) and self._shape.cut:
-            array = trimming.fit(array, arrange.shape_by_row(x, self.rows))
-        if x.fact.rows is None:
-            return array
-        return self.replay.place(arrange.from_rows(array, x.fact.rows, len(x.shape)), x)
+        if x.fact.rows:
+            array = self.replay.place(
+                arrange.from_rows(array, x.fact.rows, len(x.shape)), x
+            )
+        return self._shorter.crop(x, array) if self._shorter else array
 
     @functools.cached_property
     def _arguments(self) -> Inputs:
         """The call's arrays, as `fun` would get them for this microbatch."""
         reading, given = self._owner.reading, self.given()
-        if (trimming := self._owner.trimming) and self._shape.cut:
-            reading, own = trimming.shorter[self._shape.cut]
+        if self._shorter:
+            reading, own = self._shorter.reading, self._shorter.values
             given = {own[x]: y for x, y in given.items() if x in own}
         first = arrays.replicate(self.replay.ids)[0]
 

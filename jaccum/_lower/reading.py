@@ -124,6 +124,7 @@ class Reading:
         names_axis: Whether `fun` is written for one of the replicas that the caller
             has mapped over.
         batch: The whole batch, if it has other rows than were traced.
+        also: The shared inputs that were traced with rows.
     """
 
     call: Call
@@ -136,6 +137,8 @@ class Reading:
     regions: Sequence[Node]
     names_axis: bool
     batch: Batch | None
+    program: Program
+    also: Collection[int]
 
     @property
     def shared_axes(self) -> Axes:
@@ -254,7 +257,18 @@ def for_types(
         parts, share if is_free else None, stores=call.settings.trim is None
     )
     return Reading(
-        call, inputs, types, trained, structure, parts, stages, found, names_axis, batch
+        call,
+        inputs,
+        types,
+        trained,
+        structure,
+        parts,
+        stages,
+        found,
+        names_axis,
+        batch,
+        program,
+        also,
     )
 
 

@@ -132,7 +132,9 @@ class Node:
         members: A region's equations.
         operands: The inputs as the proof has taken them. One that all microbatches
             share may be taken by rows, or as a sum to which only the first adds.
-        full: The same node for rows of full length, if these are trimmed.
+        full: For trimmed rows, the draw or the loop of full length that it follows.
+        offsets: Where its results start in those of `full`, by axis.
+        adapter: For trimmed rows, runs in its place, and is told how to run nodes.
         derivatives: A custom rule's programs, by which inputs they differentiate.
         linearity: How its backward rule depends on the cotangents.
     """
@@ -146,6 +148,8 @@ class Node:
     operands: Sequence[Value] = ()
     twin: "Node | None" = None
     full: "Node | None" = None
+    offsets: dict[int, int] = dataclasses.field(default_factory=dict)
+    adapter: "Callable[[Run, list[Array]], list[Array]] | None" = None
     derivatives: dict[tuple[bool, ...], list["Graph"]] = dataclasses.field(
         default_factory=dict
     )
@@ -190,6 +194,9 @@ class Node:
         """All that it holds, at any depth."""
         eqns = [x.eqn for x in self.members or [self] if x.path]
         return jaxprs.walk(Program([], eqns, [], {}))
+
+
+Run = Callable[[Node, list[Array]], list[Array]]
 
 
 class Graph(NamedTuple):

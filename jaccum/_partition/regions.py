@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaccum._jaxpr import jaxprs
 from jaccum._jaxpr.flow import Labels
-from jaccum._partition import graph, hints, layouts, samples, twins
+from jaccum._partition import graph, hints, layouts, matching, samples, twins
 from jaccum._partition.graph import SCOPE, Fact, Graph, Node, Value
 
 _Shape = Callable[[Value], tuple[int, ...]]
@@ -104,17 +104,6 @@ def _guess(node: Node) -> Iterator[Fact]:
         yield Fact(rows, summed=not rows and (has_rows or bool(twins.growing(x))))
 
 
-def _skeleton(region: Node, shape: _Shape) -> tuple[list[Node], dict[Value, Value]]:
-    """The nodes that do more than reshape, and what the others' results are made of."""
-    nodes, origins = [], {}
-    for node in region.members:
-        if _only_reshapes(node, shape):
-            origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])
-        else:
-            nodes.append(node)
-    return nodes, origins
-
-
 def _only_reshapes(node: Node, shape: _Shape) -> bool:
     params = node.eqn.params
     if node.name == "transpose":
@@ -142,35 +131,33 @@ def match(region: Node, own: Node | None, shape: _Shape) -> Match:
 
 
 def _match(region: Node, own: Node, shape: _Shape) -> Match | None:
-    ours, our_origins = _skeleton(region, shape)
-    theirs, their_origins = _skeleton(own, lambda x: x.shape)
-    if [_outline(x) for x in ours] != [_outline(x) for x in theirs]:
+    ours = matching.skeleton(region.members, lambda x: _only_reshapes(x, shape))
+    theirs = matching.skeleton(
+        own.members, lambda x: _only_reshapes(x, lambda y: y.shape)
+    )
+    try:
+        made = matching.exactly(ours, theirs)
+    except matching.Mismatch:
         return None
-    made: dict[Value, Value] = {}
     inputs: dict[Value, Value] = {}
-    for node, other in zip(ours, theirs, strict=True):
+    for node, other in zip(ours.nodes, theirs.nodes, strict=True):
         for x, y in zip(node.inputs, other.inputs, strict=True):
-            x, y = our_origins.get(x, x), their_origins.get(y, y)
+            x, y = ours.origin(x), theirs.origin(y)
             if x in region.inputs:
                 if not _fits(x, y, shape):
                     return None
                 inputs.setdefault(y, x)
-            elif made.get(x, y) is not y or (x in made) == (y.constant is not None):
+            elif x not in made and y.constant is None:
                 return None
-        made.update(zip(node.outputs, other.outputs, strict=True))
     # What is only reshaped on its way through stands for itself.
-    origins = [our_origins.get(x, x) for x in region.outputs]
+    origins = list(map(ours.origin, region.outputs))
     inputs |= {x: x for x in origins if x in region.inputs}
     outputs = [made.get(x, x) for x in origins]
     pairs = zip(region.outputs, outputs, strict=True)
     if not all(y in inputs or _fits(x, y, shape) for x, y in pairs):
         return None
-    nodes, _ = graph.needed(own.members, outputs, keep=lambda x: x in theirs)
+    nodes, _ = graph.needed(own.members, outputs, keep=lambda x: x in theirs.nodes)
     return Match(nodes, inputs, outputs)
-
-
-def _outline(node: Node) -> tuple[str, int, int]:
-    return node.name, len(node.inputs), len(node.outputs)
 
 
 def _fits(x: Value, own: Value, shape: _Shape) -> bool:

@@ -104,7 +104,6 @@ class Replay:
         gathered: The Explicit axes that shard the batch's rows, but not its own.
         fold_in: Derives a key from a key and a number.
         own_regions: Each region's counterpart in the microbatch's own trace.
-        cuts_start: Whether rows that are trimmed lose their first positions.
         silent: Whether to leave out what only prints.
         is_differentiated: Whether custom rules, not their functions, give the values.
         once: Its part of what is added to a sum once. By default the first has it all.
@@ -117,7 +116,6 @@ class Replay:
     batch: Batch | None = None
     gathered: Axes = ()
     own_regions: Mapping[Node, Node] = dataclasses.field(default_factory=dict)
-    cuts_start: bool = False
     silent: bool = True
     is_differentiated: bool = False
     once: Array | None = None
@@ -279,6 +277,8 @@ class Replay:
         return list(results) if eqn.primitive.multiple_results else [results]
 
     def _node(self, node: Node, args: list[Array]) -> list[Array]:
+        if node.adapter:
+            return node.adapter(self._node, args)
         if node.name == SCOPE:
             return self._region(node, args)
         if node.name == "pvary":  # Each operation varies its own operands.
@@ -291,8 +291,6 @@ class Replay:
         is_draw = node.name in hints.DRAWS and not node.operands[0].fact.rows
         if is_draw and (rows or node.full):
             return [self._draw(node, args[0], rows)]
-        if node.full and node.full.outputs[0].shape != node.outputs[0].shape:
-            return [self._cropped(node, node.full, args[0])]
         if rows and node.name == "iota" and node.eqn.params["dimension"] == rows.axis:
             return [self._iota(node.outputs[0], rows)]
         return self._primitive(node, args, rows)
@@ -336,7 +334,9 @@ class Replay:
                 carry,
             )
         options, xs = dict(scan.options), args[first + count :]
-        options["length"] = len(xs[0]) if xs else options["length"]
+        options["length"] = (
+            len(xs[0]) if xs else (node.full or node).eqn.params["length"]
+        )
 
         def trip(
             carry: list[Array], xs: list[Array]
@@ -402,8 +402,9 @@ class Replay:
             own = self.fold_in(key, self._ids()[0])
             return self._bind(node, [own], shape=self.shape(x)[key.ndim :])[0]
         shape = list(full.outputs[0].shape)
-        sizes = zip(x.shape, shape, strict=True)
-        positions = [jnp.arange(n) + (m - n) * self.cuts_start for n, m in sizes]
+        positions = [
+            jnp.arange(n) + node.offsets.get(a, 0) for a, n in enumerate(x.shape)
+        ]
         if rows:
             positions[rows.axis] = self._positions(
                 x, rows, self._ids(), self._total(rows)
@@ -414,14 +415,6 @@ class Replay:
         changes = {k: None for k in full.eqn.params if k == "out_sharding"}
         (whole,) = self._bind(full, [key], shape=tuple(shape[key.ndim :]), **changes)
         return self.place(whole[jnp.ix_(*positions)], x)
-
-    def _cropped(self, node: Node, full: Node, keys: Array) -> Array:
-        """What each row's own key draws at full length, less the positions cut."""
-        (drawn,), shape = self._bind(full, [keys]), self.shape(node.outputs[0])
-        starts = [
-            (m - n) * self.cuts_start for n, m in zip(shape, drawn.shape, strict=True)
-        ]
-        return drawn[tuple(slice(a, a + n) for a, n in zip(starts, shape, strict=True))]
 
     def _region(self, node: Node, args: list[Array]) -> list[Array]:
         given = dict(zip(node.inputs, args, strict=True))

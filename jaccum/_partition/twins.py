@@ -4,31 +4,14 @@ A twin shows what one trace cannot: which numbers count the rows, and which resu
 code that is not read have rows.
 """
 
-import difflib
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from jaccum._jaxpr import linearity
+from jaccum._partition import matching
 from jaccum._partition.graph import Graph, Node, Rows, Value
-
-
-def aligned(
-    nodes: Sequence[Node], others: Sequence[Node]
-) -> Iterator[tuple[Node, Node]]:
-    """Pairs like nodes. JAX leaves out a slice or a reshape that would do nothing."""
-    ours, theirs = (
-        [(x.name, len(x.inputs), *(len(y.shape) for y in x.outputs)) for x in xs]
-        for xs in (nodes, others)
-    )
-    same = itertools.takewhile(lambda x: x[0] == x[1], zip(ours, theirs, strict=False))
-    start = sum(1 for _ in same)
-    yield from zip(nodes[:start], others, strict=False)
-    matcher = difflib.SequenceMatcher(None, ours[start:], theirs[start:], False)
-    for i, j, count in matcher.get_matching_blocks():
-        yield from zip(nodes[start + i :][:count], others[start + j :], strict=False)
 
 
 def growing(x: Value) -> list[int]:
@@ -64,7 +47,7 @@ def pair(graph: Graph, twin: Graph, total: int, other: int) -> None:
                 pair_values([x], [own])
 
     def pair_nodes(nodes: Sequence[Node], twins: Sequence[Node]) -> None:
-        for node, own in aligned(nodes, twins):
+        for node, own in matching.aligned(nodes, twins):
             node.twin = own
             pair_values(node.outputs, own.outputs)
             pair_constants(node.inputs, own.inputs)

@@ -1,0 +1,1 @@
+"""The axes along which `trim` cuts, and what the cut does to a program."""
