@@ -126,11 +126,15 @@ def _read_mask(call: Call, trim: Trim, full: int) -> _Mask:
 
 
 def _compared(program: Graph) -> tuple[Value, float]:
-    """The `x` and the `fill` of a mask that is `x != fill`. Any mask is `mask != 0`."""
+    """The `x` and the `fill` of a mask that is `x != fill`. Any mask is `mask != 0`.
+
+    For `x > fill` it is a guess. A fill only ever adds to what is taken on trust.
+    """
     makers = {x: node for node in program.nodes for x in node.outputs}
     x = program.outputs[0]
     while node := makers.get(x):
-        if node.name == "ne" and (fill := node.inputs[1].number) is not None:
+        fill = node.inputs[1].number if node.name in ("gt", "ne") else None
+        if fill is not None:
             return node.inputs[0], fill
         is_exact = (
             x.aval.dtype == bool or not node.inputs or not node.inputs[0].is_inexact

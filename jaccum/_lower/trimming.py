@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 from jax import Array
 
 from jaccum._base import warn
@@ -65,6 +66,13 @@ def prepare(full: Reading) -> Trimming | None:
         return None
     planned = schedule.tied(call, schedule.of(call), full.program)
     if not isinstance(planned, ByLength):
+        return None
+    if any(x is reading.ASKED for x in jax.tree.leaves(full.values.aux)):
+        warn.warn(
+            "`trim` cuts nothing, as beside `skip_empty` a rule in `aux_reduction` "
+            "needs `fun` itself on each microbatch, where it would see a shorter "
+            "length. Leave one of the two options out."
+        )
         return None
     for shape in reversed(planned.shorter):
         try:
@@ -225,7 +233,7 @@ def _leave(
         if cut is None or is_pattern or kept.tail:
             raise Mismatch(_line(full, x), _LEAVES)
         found.cuts[x].append(cut)
-        if kept.fill != 0 and (is_read or kept.lost is Lost.FILL):
+        if is_read or (kept.lost is Lost.FILL and kept.fill != 0):
             found.repeated.add(x)
     if x in found.repeated:
         found.margin = max(found.margin, *(1 - y.spare for y in state.axes.values()))

@@ -83,7 +83,7 @@ class Cropping:
             full = found.nodes[own]
             given = [self.state(found, states, x, full, sealed) for x in own.inputs]
             self._changes.pop(own, None)
-            step = Step(full, own, given, self.demands)
+            step = Step(full, own, given, self.demands, sealed)
             results = self._step(step, live, sealed)
             of_rows = any(x.of_rows for x in given)
             for x, y, state in zip(full.outputs, own.outputs, results, strict=True):
@@ -451,7 +451,7 @@ def _has_same_options(step: Step) -> bool:
         if key in ("start_indices", "strides", "padding_config"):
             if off_cut_axes(x) != off_cut_axes(theirs[key]):
                 return False
-        elif isinstance(x, int | float) and x != theirs[key]:
+        elif isinstance(x, int | float) and repr(x) != repr(theirs[key]):
             return False
     return True
 

@@ -36,6 +36,7 @@ class Axis(NamedTuple):
         spare: How many positions of padding each row surely keeps, beyond the margin.
         tail: How many entries at the cut end are instead those of the full axis's very
             end, as after `roll`.
+        is_offset: For data, whether something was added since it may have been masked.
         slope: For a pattern that counts positions, its step.
     """
 
@@ -47,6 +48,7 @@ class Axis(NamedTuple):
     has_data: bool = False
     spare: int = 0
     tail: int = 0
+    is_offset: bool = False
     slope: float | None = None
 
     def holding(self, lost: Lost, fill: float | None = None) -> "Axis":
@@ -56,7 +58,7 @@ class Axis(NamedTuple):
     def mixed(self) -> "Axis":
         """After an operation that is not followed, such as a layer."""
         if self.has_data:
-            return self.holding(Lost.DATA)
+            return self._replace(is_offset=False).holding(Lost.DATA)
         return self.holding(self.lost)
 
 

@@ -58,6 +58,7 @@ class Step:
     """One operation, for full rows and for shorter ones.
 
     Attributes:
+        sealed: Whether it will run as it was traced, and so has to be right as it is.
         before: The changes to make to its operands, by position.
         after: Those to its results.
     """
@@ -66,6 +67,7 @@ class Step:
     own: Node
     given: Sequence[State]
     demands: Demands
+    sealed: bool
     before: list[tuple[int, _Edit]] = dataclasses.field(default_factory=list)
     after: list[_Edit] = dataclasses.field(default_factory=list)
 
@@ -132,7 +134,8 @@ class Step:
         spare = min((x.spare for x in data), default=0)
         positions = first.positions * all(x.positions for x in varying)
         found = first._replace(has_data=bool(data), spare=spare, tail=tail)
-        return found._replace(positions=positions).holding(lost)
+        is_offset = any(x.is_offset for x in varying)
+        return found._replace(positions=positions, is_offset=is_offset).holding(lost)
 
     def either(self, axes: Sequence[Axis]) -> Axis:
         """What holds for a value that may have any of these `axes`."""
@@ -173,7 +176,7 @@ def _entrywise(step: Step, link: Link) -> Axis:
     if fill is not None:
         return found.holding(Lost.FILL, fill)
     if found.lost is not Lost.PATTERN:
-        return found
+        return found._replace(is_offset=_is_offset(name, axes, fills))
     varying = [bool(x and x.end) for x in axes]
     of_rows = [x.of_rows for x in step.given]
     if name in COMPARISONS and of_rows == varying[::-1] and sum(varying) == 1:
@@ -182,6 +185,18 @@ def _entrywise(step: Step, link: Link) -> Axis:
         return found._replace(has_data=True).holding(Lost.DATA)
     slopes = [x.slope if x and x.end else 0 for x in axes]
     return found._replace(slope=_slope(name, slopes, fills))
+
+
+def _is_offset(name: str, axes: Sequence[Axis | None], fills: Sequence[float | None]) -> bool:
+    """A guess, for a mask that is not known to be one: a wrong one only costs time."""
+    varying = [x for x in axes if x and x.lost is not Lost.FILL]
+    even = [n for x, n in zip(axes, fills, strict=True) if x not in varying]
+    if name in ("and", "mul"):
+        return all(x.is_offset for x in varying)
+    if name == "select_n" and even:
+        return not any(n == 0 or padding.is_masked(n) for n in even)
+    is_added = name in ("add", "sub") and any(n != 0 for n in even)
+    return is_added or name in ("cos", "exp", "not") or any(x.is_offset for x in varying)
 
 
 def _slope(
@@ -216,12 +231,22 @@ def _combine(step: Step, link: Link, found: Axis) -> bool:
     return True
 
 
+def _can_extend(step: Step, link: Link) -> bool:
+    """Whether that is cheap: attention's scores, with two axes of positions, are not."""
+    ((_, axis),), axes = link.operands, step.given[0].axes
+    cut = cut_of(step.full.inputs[0], step.own.inputs[0], axis, axes[axis])
+    return bool(cut) and len(axes) == 1 and not (step.sealed or axes[axis].tail)
+
+
 def _reduction(step: Step, link: Link) -> Axis | None:
     (found,) = _all_cut(step, link)
     if link.result is not None:
         is_zero = found.fill == 0 and step.name == "reduce_sum"
         return found.holding(found.lost, 0.0 if is_zero else None)
-    if not _combine(step, link, found) and step.name.startswith("arg"):
+    if found.is_offset and found.lost is Lost.DATA and _can_extend(step, link):
+        # As in `std(x * mask)`. If the padding adds nothing, nor do more copies of it.
+        step.extend(link)
+    elif not _combine(step, link, found) and step.name.startswith("arg"):
         step.plain(*link.operands[0])
         cut = step.cut(*link.operands[0])
         if found.tail:
