@@ -1,3 +1,6 @@
+import contextlib
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +8,8 @@ import optax
 import pytest
 
 import jaccum
-from tests.lower import models
+from tests import support
+from tests.lower import lengths, models
 from tests.lower.models import assert_exact, auto, make_params, shapes, whole
 from tests.support import assert_close, make_mesh
 
