@@ -189,7 +189,7 @@ def tied(call: Call, planned: Plan, traced: Program) -> Plan:
         }
         left = used if len(used) == 1 else used - widths
         sure |= left if len(left) == 1 else set()
-    if used and sure.isdisjoint(used) or sure.isdisjoint(found):
+    if (used and sure.isdisjoint(used)) or sure.isdisjoint(found):
         warn.warn(
             "`trim` cuts nothing, as `fun` uses no axis of the batch together with the "
             "positions of its mask. Name them in `Trim(..., axes=...)`."

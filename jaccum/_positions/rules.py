@@ -187,7 +187,9 @@ def _entrywise(step: Step, link: Link) -> Axis:
     return found._replace(slope=_slope(name, slopes, fills))
 
 
-def _is_offset(name: str, axes: Sequence[Axis | None], fills: Sequence[float | None]) -> bool:
+def _is_offset(
+    name: str, axes: Sequence[Axis | None], fills: Sequence[float | None]
+) -> bool:
     """A guess, for a mask that is not known to be one: a wrong one only costs time."""
     varying = [x for x in axes if x and x.lost is not Lost.FILL]
     even = [n for x, n in zip(axes, fills, strict=True) if x not in varying]
@@ -196,7 +198,9 @@ def _is_offset(name: str, axes: Sequence[Axis | None], fills: Sequence[float | N
     if name == "select_n" and even:
         return not any(n == 0 or padding.is_masked(n) for n in even)
     is_added = name in ("add", "sub") and any(n != 0 for n in even)
-    return is_added or name in ("cos", "exp", "not") or any(x.is_offset for x in varying)
+    return (
+        is_added or name in ("cos", "exp", "not") or any(x.is_offset for x in varying)
+    )
 
 
 def _slope(

@@ -126,12 +126,12 @@ def test_a_window_on_a_mesh():
     assert_close(params, optax.tree.sub(P, whole(loss)(P, batch)[1]))
 
 
-def test_positions_that_are_merged_where_rows_meet_are_not_trimmed():
+@pytest.mark.slow
+def test_positions_that_are_merged_where_rows_meet():
     def loss(p, b):
         return jnp.mean(jnp.diff(hidden(p, b).ravel()) ** 2)
 
-    with pytest.warns(UserWarning, match=r"test_trim.py:\d+.*cuts nothing"):
-        assert_exact(loss, P, B, size=2, trim=TRIM)
+    assert_exact(loss, P, B, size=2, trim=TRIM)
 
 
 def test_a_fill_on_the_left_is_kept():
@@ -164,5 +164,150 @@ def test_a_model_that_takes_one_length_is_refused():
     def loss(p, b):
         return jnp.std(p["table"][b["tokens"]] + p["positions"])
 
-    with pytest.raises(ValueError, match=r"args\[1\]\['tokens'\].*`axes`"):
+    with pytest.raises(ValueError, match=r"args\[1\]\['tokens'\].*axes="):
         auto(loss, 2, trim=TRIM)(P, B)
+
+
+def halved(side="right", mask=lambda b: b["mask"]):
+    return jaccum.Trim(mask, halvings=1, side=side)
+
+
+def assert_cut(fun, *args, trim, **options):
+    """Exact, and the model's `tanh` runs on two rows of four positions."""
+    grad_fn = jaccum.value_and_grad(fun, microbatch_size=1, trim=trim, **options)
+    assert_close(grad_fn(*args), whole(fun)(*args), 1e-4)
+    assert (2, 4) in {x[:2] for x in shapes(grad_fn, *args, primitive="tanh")}
+
+
+NOT_CUT = {
+    "length as a power": ["left", "right"],
+    "linspace": ["right"],
+    "sum of arange": ["left", "right"],
+    "sorted": ["left", "right"],
+    "reversed by index": ["left", "right"],
+    "doubled": ["left", "right"],
+    "counting scan": ["left"],
+}
+
+
+def expecting(name, side):
+    if side in NOT_CUT.get(name, ()):
+        return pytest.warns(UserWarning, match=r"lengths.py:\d+.*cuts nothing")
+    return contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", NOT_CUT)
+def test_what_cannot_be_followed_is_not_cut(name, side):
+    grad_fn = auto(lengths.loss(name), 1, trim=halved(side))
+    with expecting(name, side):
+        jax.eval_shape(grad_fn, lengths.PARAMS, lengths.make_batch(side))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", lengths.STEPS)
+def test_each_use_of_the_length(name, side):
+    args = lengths.PARAMS, lengths.make_batch(side)
+    with expecting(name, side):
+        assert_exact(lengths.loss(name), *args, size=1, tol=1e-4, trim=halved(side))
+
+
+USES = ["table", "arange", "NumPy table", "noise", "count of padding", "last value"]
+USES += ["reversed", "centered", "shared noise", "length in an array"]
+
+
+@pytest.mark.grid(side=["left"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_many_uses_of_the_length_at_once(side):
+    fun = lengths.loss(*USES, ending="by position")
+    assert_cut(fun, lengths.PARAMS, lengths.make_batch(side), trim=halved(side))
+
+
+@pytest.mark.grid(seed=[0])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_generated_loss_is_right_or_not_cut(seed):
+    steps, ending, side = lengths.generate(seed)
+    fun, batch = lengths.loss(*steps, ending=ending), lengths.make_batch(side)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        assert_exact(fun, lengths.PARAMS, batch, size=1, tol=2e-4, trim=halved(side))
+
+
+@pytest.mark.grid(way=["window"])
+@pytest.mark.parametrize("way", ["window", "skip_empty", "microbatch", "mesh", "pmap"])
+def test_the_length_is_the_full_one_however_the_loss_is_run(way):
+    fun = lengths.loss("table", "arange", "reversed", "sum of ones", "last value")
+    p, batch, trim = lengths.PARAMS, lengths.make_batch("left"), halved("left")
+    options, expected = {"microbatch_size": 1, "trim": trim}, whole(fun)(p, batch)[1]
+    if way == "window":
+        step = jaccum.train_step(fun, jaccum.accumulate(optax.sgd(1.0), 2), **options)
+        params, state = p, step.init(p)
+        for rows in (slice(3), slice(3, 6)):
+            params, state, _ = step(
+                params, state, {k: x[rows] for k, x in batch.items()}
+            )
+        found = optax.tree.sub(p, params)
+    elif way == "skip_empty":
+        found = jaccum.value_and_grad(fun, skip_empty=True, **options)(p, batch)[1]
+    elif way == "microbatch":
+        found = jax.jit(jax.grad(jaccum.microbatch(fun, **options)))(p, batch)
+    elif way == "mesh":
+        with jax.set_mesh(make_mesh(data=2)):
+            found = jaccum.value_and_grad(fun, axis_name="data", **options)(p, batch)[1]
+    else:
+        grad_fn = jaccum.value_and_grad(fun, axis_name="data", **options)
+        each = jax.pmap(lambda b: grad_fn(p, b)[1], "data")(support.by_replica(batch))
+        found = support.replica(each)
+    assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_padding_counts_under_a_mask_that_trim_does_not_know():
+    def loss(p, b):
+        return jnp.std((jnp.tanh(p["w"] * b["x"]) + 1) * b["scored"])
+
+    batch = lengths.make_batch("right")
+    assert_cut(loss, lengths.PARAMS, batch | {"scored": batch["mask"]}, trim=halved())
+
+
+@pytest.mark.grid(reduction=["mean"])
+@pytest.mark.parametrize("reduction", ["auto", "mean"])
+def test_widths_that_equal_the_length_are_not_cut(reduction):
+    def loss(w, b):
+        mixed = jnp.einsum("nst,ntd->nsd", b["pairs"], b["x"]) @ w
+        each = jnp.tanh(mixed + b["features"].sum(1, keepdims=True))
+        return jnp.mean(jnp.sum(each * b["mask"], 1))
+
+    mask, rng = lengths.make_batch("right")["mask"], np.random.default_rng(0)
+    x = rng.normal(size=(6, 8, 8)).astype("float32") / 4
+    batch = {"mask": mask, "pairs": mask[:, None] * mask[..., None], "x": x}
+    batch["features"] = x[:, 0]
+    assert_cut(loss, x[0, 0], batch, trim=halved(), reduction=reduction)
+
+
+def test_other_arguments_with_rows_are_cut():
+    def loss(w, tokens, targets, mask):
+        errors = jnp.tanh(w * tokens + jnp.arange(tokens.shape[1])[None] / 8) - targets
+        return jnp.sum(errors**2 * mask) / mask.sum()
+
+    batch = lengths.make_batch("left")
+    args = jnp.ones(()), np.int32(batch["mask"] * 2), batch["x"], batch["mask"]
+    trim = halved("left", lambda tokens: tokens != 0)
+    assert_cut(loss, *args, trim=trim)
+    with pytest.raises(ValueError, match="`batch_argnums`"):
+        auto(lambda w, tokens: loss(w, tokens, *args[2:]), 1, trim=trim)(*args[:2])
+
+
+@pytest.mark.parametrize("uses_lengths", [False, True])
+def test_a_mask_that_is_made_of_lengths_finds_the_positions(uses_lengths):
+    def mask(b):
+        return jnp.arange(b["x"].shape[1])[None] < b["lengths"][:, None]
+
+    def loss(w, b):
+        h = jnp.tanh(w * b["x"])
+        return jnp.mean(h, where=mask(b) if uses_lengths else b["mask"] > 0)
+
+    batch = lengths.make_batch("right") | {"lengths": lengths.LENGTHS}
+    grad_fn = auto(loss, 1, trim=halved(mask=mask))
+    assert (2, 4) in shapes(grad_fn, jnp.ones(()), batch, primitive="tanh")
