@@ -18,10 +18,11 @@ from jaccum._partition import graph
 from jaccum._partition.graph import COPY, Graph, Node, Value
 from jaccum._partition.matching import Mismatch
 from jaccum._partition.partition import Kind
-from jaccum._positions import padding, rules
+from jaccum._positions import padding
 from jaccum._positions.cropping import Cropping, States
 from jaccum._positions.padding import END, START, Axis, Ends, Lost, State
 from jaccum._positions.pairs import Pairs
+from jaccum._positions.step import MOVES, cut_of
 
 _LEAVES = "gives positions to the whole batch that cannot be put back in their places"
 
@@ -147,21 +148,27 @@ def _of_inputs(full: Reading, own: Reading, planned: ByLength) -> States:
     states = {x: State({}, of_rows=bool(x.fact.rows)) for x in own.partition.inputs}
     for cut in planned.cuts:
         shape = getattr(full.types, cut.field)[cut.position].shape
+        has_rows = cut.field == "rows" or (
+            0 not in cut.axes and shape[0] == full.call.num_rows
+        )
         lost = Lost.DATA if cut.fill is None else Lost.FILL
+        like = (
+            Axis(lost, end, 0, fill=cut.fill, has_data=True)
+            if has_rows
+            else Axis(Lost.PATTERN, end, 0)
+        )
         axes = {
-            a: Axis(
-                lost, end, shape[a], 1, cut.fill, True, max(shape[a] - planned.full, 0)
-            )
+            a: like._replace(positions=shape[a], spare=max(shape[a] - planned.full, 0))
             for a in cut.axes
         }
-        states[getattr(inputs, cut.field)[cut.position]] = State(axes, of_rows=True)
+        states[getattr(inputs, cut.field)[cut.position]] = State(axes, of_rows=has_rows)
     return states
 
 
 def _in_loops(
     full: Reading, found: Shorter, pairs: Pairs
 ) -> tuple[list[Node], list[Value]]:
-    """The nodes that a loop may run for shorter rows, and what they get from outside."""
+    """The nodes that a loop may run for shorter rows, and what else they read."""
     ours, theirs = full.partition, found.reading.partition
     for other, node in pairs.nodes.items():
         kinds = ours.kinds[node], theirs.kinds[other]
@@ -207,7 +214,7 @@ def _enter(
     """`x` is made outside the loops, at full length, and each cuts what it needs."""
     own, line = found.values.get(x), _line(full, x)
     if own is None or not _has_same_rows(x, own):
-        raise Mismatch(line, rules.MOVES)
+        raise Mismatch(line, MOVES)
     state, found.cuts[x] = cropping.pattern(x, own, line)
     maker = found.reading.partition.makers[own]
     if maker.name == COPY and maker.inputs[0] in found.reading.partition.inputs:
@@ -228,7 +235,7 @@ def _leave(
     """
     found.cuts[x] = []
     for axis, kept in state.axes.items():
-        cut = rules.cut_of(x, found.values[x], axis, kept)
+        cut = cut_of(x, found.values[x], axis, kept)
         is_pattern = kept.lost is Lost.PATTERN and (is_read or not kept.has_data)
         if cut is None or is_pattern or kept.tail:
             raise Mismatch(_line(full, x), _LEAVES)

@@ -79,9 +79,10 @@ def exactly(ours: Skeleton, theirs: Skeleton) -> dict[Value, Value]:
         Mismatch: Unless all nodes pair up, and each pair reads the same pairs' results.
     """
     pairs = dict(aligned(ours.nodes, theirs.nodes, _outline))
-    for node, other in itertools.zip_longest(ours.nodes, theirs.nodes):
-        if other is None or pairs.get(node) is not other:
-            raise Mismatch(node or other)
+    paired = {*pairs, *pairs.values()}
+    for node in (*ours.nodes, *theirs.nodes):
+        if node not in paired:
+            raise Mismatch(node)
     made, their_results = dict[Value, Value](), set[Value]()
     for node, other in pairs.items():
         for x, y in zip(node.inputs, other.inputs, strict=True):

@@ -9,8 +9,10 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaccum._jaxpr import jaxprs, linearity
 from jaccum._partition import graph, hints
@@ -19,11 +21,12 @@ from jaccum._partition.matching import Mismatch
 from jaccum._positions import links, padding, pairs, rules, ties
 from jaccum._positions.padding import END, START, Axis, Cut, Ends, Lost, State
 from jaccum._positions.pairs import Pairs
-from jaccum._positions.rules import Demands, Step
+from jaccum._positions.step import MOVES, Demands, Step, cut_of
 
 _SEALED = "uses the length or positions inside `rowwise` or a custom rule"
 _STEPS = "counts the steps of a loop over the positions"
 _MOVE_ENTRIES = ("broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose")
+_SHAPES = ("limit_indices", "new_sizes", "padding", "shape", "sizes", "slice_sizes")
 _ROUNDS = 6  # For a loop's carries to settle.
 States = dict[Value, State]
 
@@ -32,7 +35,7 @@ def cut_axes(x: Value, own: Value, node: Node) -> list[int]:
     """The axes along which `own` is shorter than `x`."""
     sizes = list(zip(x.shape, own.shape, strict=False))
     if len(x.shape) != len(own.shape) or any(b > a or a > b == 0 for a, b in sizes):
-        raise Mismatch(node, rules.MOVES)
+        raise Mismatch(node, MOVES)
     return [axis for axis, (a, b) in enumerate(sizes) if a != b]
 
 
@@ -45,7 +48,7 @@ class Cropping:
     def __init__(self, padded: int) -> None:
         self.ends = Ends(padded)
         self.demands = Demands(self.ends)
-        self._changes: dict[Node | Value, Callable[[], None]] = {}
+        self._changes: dict[Node | tuple[Value, bool], Callable[[], None]] = {}
 
     def finish(self) -> None:
         for end, node in self.demands.untied.items():
@@ -61,9 +64,9 @@ class Cropping:
             outer = rows.total if rows and rows.axis == axis else 1
             end = self.ends.unknown((own, axis))
             axes[axis] = Axis(Lost.PATTERN, end, x.shape[axis] // outer, outer)
-            cuts.append(rules.cut_of(x, own, axis, axes[axis]))
+            cuts.append(cut_of(x, own, axis, axes[axis]))
         if None in cuts:
-            raise Mismatch(node, rules.MOVES)
+            raise Mismatch(node, MOVES)
         return State(axes), cuts
 
     def run(
@@ -102,7 +105,7 @@ class Cropping:
         if x.constant is None or x.aval.dtype != own.aval.dtype:
             raise Mismatch(node)
         state, cuts = self.pattern(x, own, node)
-        table = _on_host(x)
+        table, traced = _on_host(x), dataclasses.replace(own)
         if table is not None and table.size and table.dtype.kind in "biuf":
             state = _of_table(state, table)
 
@@ -120,12 +123,13 @@ class Cropping:
         def change() -> None:
             if not sealed:
                 own.constant, own.exponent, own.twin = cropped(), x.exponent, x.twin
-            elif own.constant is not x.constant and not (
-                table is not None and _are_equal(np.asarray(cropped()), _on_host(own))
+            elif traced.constant is not x.constant and not (
+                table is not None
+                and _are_equal(np.asarray(cropped()), _on_host(traced))
             ):
                 raise Mismatch(node, _SEALED)
 
-        self._changes[own] = change
+        self._changes[own, sealed] = change
         return state
 
     def _extra(self, found: Pairs, own: Node, given: State, sealed: bool) -> State:
@@ -242,9 +246,9 @@ class Cropping:
             )
             if along not in axes:
                 return states
-        if own.name == "random_bits" and (sealed or own.outputs[0].fact.rows):
-            if own.inputs[0].fact.keyed:  # Its numbers are new for each microbatch.
-                return states
+        is_keyed = own.name == "random_bits" and own.inputs[0].fact.keyed
+        if is_keyed and (sealed or own.outputs[0].fact.rows):
+            return states  # Its numbers are new for each microbatch.
         if any(x.outer != 1 for state in states for x in state.axes.values()):
             step.refuse()
         self._crop(own, full, cuts, sealed)
@@ -355,7 +359,7 @@ class Cropping:
 def _adapted(step: Step, run: graph.Run, args: list[Array]) -> list[Array]:
     args = list(args)
     for i, edit in step.before:
-        args[i] = edit(jax.numpy.asarray(args[i]))
+        args[i] = edit(jnp.asarray(args[i]))
     results = run(dataclasses.replace(step.own, adapter=None), args)
     for edit in step.after:
         results = list(map(edit, results))
@@ -411,10 +415,8 @@ def _number(step: Step) -> float | None:
 
 def _on_host(x: Value) -> np.ndarray | None:
     """A constant's numbers, unless it is a tracer or too large to fetch for this."""
-    is_concrete = isinstance(x.constant, Array) and not isinstance(
-        x.constant, jax.core.Tracer
-    )
-    is_key = jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key)
+    is_concrete = isinstance(x.constant, Array) and not isinstance(x.constant, Tracer)
+    is_key = jnp.issubdtype(x.aval.dtype, jax.dtypes.prng_key)
     if is_concrete and not is_key and x.nbytes <= 2**20 and x.val.is_fully_addressable:
         return np.asarray(x.constant)
     return linearity.literal(x.constant)
@@ -440,7 +442,7 @@ def _of_table(state: State, table: np.ndarray) -> State:
 
 
 def _has_same_options(step: Step) -> bool:
-    """Whether the parameters agree, but for those that the rules read or that are shapes."""
+    """Whether the parameters agree, but for shapes, and bounds that the rules read."""
     ours, theirs = (x.eqn.params if x.path else {} for x in (step.full, step.own))
     cut = step.given[0].axes if step.given else {}
 
@@ -451,9 +453,14 @@ def _has_same_options(step: Step) -> bool:
         if key in ("start_indices", "strides", "padding_config"):
             if off_cut_axes(x) != off_cut_axes(theirs[key]):
                 return False
-        elif isinstance(x, int | float) and repr(x) != repr(theirs[key]):
+        elif key not in _SHAPES and _is_numbers(x) and repr(x) != repr(theirs[key]):
             return False
     return True
+
+
+def _is_numbers(x: object) -> bool:
+    is_tuple = isinstance(x, tuple) and all(map(_is_numbers, x))
+    return is_tuple or isinstance(x, int | float)
 
 
 def _floats(node: Node) -> str:

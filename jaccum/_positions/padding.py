@@ -2,12 +2,13 @@
 
 import enum
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaccum._base import arrays
 
@@ -109,7 +110,11 @@ class Ends:
         return self._find(end) or self.padded
 
 
-_ON_NUMBERS = {
+COPIES = ("convert_element_type", "copy", "jaccum.copy", "name", "pvary", "reshard")
+COPIES += ("sharding_constraint", "stage", "stop_gradient")
+_Rule = Callable[..., ArrayLike]
+_ON_NUMBERS: dict[str, _Rule] = {
+    **dict.fromkeys(COPIES, np.positive),
     "abs": np.abs,
     "add": np.add,
     "div": np.divide,
@@ -129,9 +134,11 @@ _ON_NUMBERS = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
-_ON_BOOLEANS = {"and": np.logical_and, "not": np.logical_not, "or": np.logical_or}
-COPIES = ("convert_element_type", "copy", "jaccum.copy", "name", "pvary", "reshard")
-COPIES += ("sharding_constraint", "stage", "stop_gradient")
+_ON_BOOLEANS: dict[str, _Rule] = {
+    "and": np.logical_and,
+    "not": np.logical_not,
+    "or": np.logical_or,
+}
 
 
 def is_masked(number: float | None) -> bool:
@@ -146,12 +153,11 @@ def result(name: str, dtype: np.dtype, given: Sequence[float | None]) -> float |
         return cases[0] if len({*cases}) == 1 else None
     if len(known) < len(given) or (name == "div" and given[0] == 0):
         return next((given[i] for i in deciding(name, given)), None)
-    rule = _ON_NUMBERS.get(name) or (_ON_BOOLEANS.get(name) if dtype == bool else None)
-    if name in COPIES:
-        rule = np.positive
+    rules = _ON_NUMBERS | (_ON_BOOLEANS if dtype == jnp.bool_ else {})
+    rule = rules.get(name)
     if name == "integer_pow" and known == [0]:
         return 0.0
-    if rule is None or not (dtype == bool or jnp.issubdtype(dtype, jnp.number)):
+    if rule is None or not (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number)):
         return None
     with np.errstate(all="ignore"):
         found = float(np.real(np.asarray(rule(*known)).astype(dtype)))

@@ -257,7 +257,8 @@ def test_the_length_is_the_full_one_however_the_loss_is_run(way):
             found = jaccum.value_and_grad(fun, axis_name="data", **options)(p, batch)[1]
     else:
         grad_fn = jaccum.value_and_grad(fun, axis_name="data", **options)
-        each = jax.pmap(lambda b: grad_fn(p, b)[1], "data")(support.by_replica(batch))
+        halves = {k: x.reshape(2, 3, -1) for k, x in batch.items()}
+        each = jax.pmap(lambda b: grad_fn(p, b)[1], "data")(halves)
         found = support.replica(each)
     assert_close(found, expected, 1e-4)
 
