@@ -12,17 +12,11 @@ ROWS, SIZE = 32, 4
 
 def loss(weights, batch):
     tokens, mask = batch
-    return jaccum.reduce_loss(transformer.token_losses(weights, tokens), mask)
+    return jnp.sum(transformer.token_losses(weights, tokens) * mask) / mask.sum()
 
 
 def grad_fn(skip_empty):
-    fun = jaccum.value_and_grad(loss, microbatch_size=SIZE, skip_empty=skip_empty)
-
-    def run(weights, batch):
-        total, grads = fun(weights, batch)
-        return total.value, grads
-
-    return run
+    return jaccum.value_and_grad(loss, microbatch_size=SIZE, skip_empty=skip_empty)
 
 
 def rows():
