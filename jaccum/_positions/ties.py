@@ -24,6 +24,7 @@ class Ties:
     def __init__(self, program: Graph, full: int, masks: Collection[Value]) -> None:
         """Takes the `full` length, and the inputs that the mask is made of."""
         self._full, self._parents = full, dict[Hashable, Hashable]()
+        self._lengths = {full - 1, full, full + 1}
         self._sources = {x: frozenset({x in masks}) for x in program.inputs}
         self._counted: set[Value] = set()
         self._visit(program.nodes)
@@ -40,7 +41,7 @@ class Ties:
             self._parents[self.group(a)] = self.group(b)
 
     def _is_long(self, place: _Place) -> bool:
-        return abs(place[0].shape[place[1]] - self._full) <= 1
+        return place[0].shape[place[1]] in self._lengths
 
     def _long_axes(self, x: Value) -> list[_Place]:
         return [(x, a) for a in range(len(x.shape)) if self._is_long((x, a))]
@@ -61,6 +62,9 @@ class Ties:
                     results = [] if axis is None else [(x, axis) for x in node.outputs]
                     places = [*((node.inputs[i], a) for i, a in operands), *results]
                     self._tie(x for x in places if x[0].shape[x[1]] > 1)
+                    if any(map(self._is_long, places)):  # A prefix may be added.
+                        sizes = (x.shape[a] for x, a in results)
+                        self._lengths.update(n for n in sizes if 2 * n > self._full)
                 self._tie([self.LENGTHS, *self._meets_lengths(node)])
 
     def _follow_counts(self, node: Node) -> None:
