@@ -79,9 +79,7 @@ def _is_offset(
     if name == "select_n" and even:
         return not any(n == 0 or padding.is_masked(n) for n in even)
     is_added = name in ("add", "sub") and any(n != 0 for n in even)
-    return (
-        is_added or name in ("cos", "exp", "not") or any(x.is_offset for x in varying)
-    )
+    return is_added or name == "not" or any(x.is_offset for x in varying)
 
 
 def _slope(

@@ -312,3 +312,26 @@ def test_a_mask_that_is_made_of_lengths_finds_the_positions(uses_lengths):
     batch = lengths.make_batch("right") | {"lengths": lengths.LENGTHS}
     grad_fn = auto(loss, 1, trim=halved(mask=mask))
     assert (2, 4) in shapes(grad_fn, jnp.ones(()), batch, primitive="tanh")
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_flax_layers_are_cut(recurrent):
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, b):
+            x, mask = jnp.tanh(b["x"])[..., None], b["mask"]
+            if recurrent:
+                both = nn.Bidirectional(*(nn.RNN(nn.GRUCell(2)) for _ in range(2)))
+                x = both(x, seq_lengths=jnp.int32(mask.sum(1)))
+            else:
+                allowed = nn.make_causal_mask(mask) * nn.make_attention_mask(mask, mask)
+                x = nn.MultiHeadDotProductAttention(1)(x, mask=allowed)
+            return jnp.mean(x.sum(-1) * mask)
+
+    batch = lengths.make_batch("right")
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        params = jax.eval_shape(Model().init, KEY, batch)
+        grad_fn = auto(Model().apply, 1, trim=halved())
+        assert (2, 4) in shapes(grad_fn, params, batch, primitive="tanh")
