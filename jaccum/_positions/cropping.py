@@ -15,7 +15,7 @@ from jax import Array
 from jax.core import Tracer
 
 from jaccum._jaxpr import jaxprs, linearity
-from jaccum._partition import graph, hints
+from jaccum._partition import graph, hints, kernels, solves
 from jaccum._partition.graph import Graph, Node, Value
 from jaccum._partition.matching import Mismatch
 from jaccum._positions import links, padding, pairs, rules, ties
@@ -257,7 +257,8 @@ class Cropping:
     def _kernel(self, step: Step, sealed: bool) -> list[State]:
         """An unknown primitive is trusted with the batch's own order of positions."""
         full, own = step.full, step.own
-        if not (sealed or own.name.startswith("dot_product_attention")):
+        is_kernel = own.name.startswith((kernels.NAME, "dot_product_attention"))
+        if not (sealed or is_kernel):
             step.refuse()
         found = step.join(
             [step.plain(i, a) for i, x in enumerate(step.given) for a in x.axes]
@@ -298,6 +299,12 @@ class Cropping:
             raise Mismatch(full)
         if own.name in ("scan", "while"):
             return self._loop(step, live, sealed)
+        if own.name == solves.NAME:
+            if any(x.axes for x in step.given):
+                step.refuse()
+            for pair in zip(full.bodies, own.bodies, strict=True):
+                self._body(step, *pair, step.given, True)
+            return [State({})] * len(own.outputs)
         if own.name in graph.CUSTOM:
             sealed = True
             for active in full.derivatives.keys() & own.derivatives.keys():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jaccum._jaxpr import high_level
 from jaccum._partition import layouts
 from jaccum._partition.graph import COPY, Node, Value
 
@@ -37,10 +38,14 @@ _Rule = Callable[[Node], Iterator[Link]]
 _RULES: dict[str, _Rule] = {}
 
 
+def is_entrywise(node: Node) -> bool:
+    return node.name in ENTRYWISE or bool(high_level.elementwise(node.eqn))
+
+
 def of(node: Node) -> list[Link] | None:
     """`None` for a reshape, a node with a body and a primitive that is not known."""
     try:
-        return list(_RULES[node.name](node))
+        return list((_in_place if is_entrywise(node) else _RULES[node.name])(node))
     except (AttributeError, LookupError, TypeError, ValueError):
         return None  # It may also have other parameters in a new JAX.
 
@@ -57,7 +62,7 @@ def _others(x: Value, axes: Iterable[int]) -> list[int]:
     return sorted({*range(len(x.shape))} - {*axes})
 
 
-@_rule(*ENTRYWISE, *CUMULATIVE, *WINDOWS, *_KEEP_AXES)
+@_rule(*CUMULATIVE, *WINDOWS, *_KEEP_AXES)
 def _in_place(node: Node) -> Iterator[Link]:
     for axis, size in enumerate(node.outputs[0].shape):
         given = (

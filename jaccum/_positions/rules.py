@@ -25,7 +25,8 @@ def follow(step: Step, link: Link) -> list[Axis | None]:
     """Each result's axis in `link`, along which some operand is cut."""
     if step.name in ("slice", "split"):
         return [_slice(step, link, *x) for x in _bounds(step, link.operands[0][1])]
-    rule = _RULES.get(step.name) or step.refuse()
+    is_entrywise = links.is_entrywise(step.own)
+    rule = _entrywise if is_entrywise else _RULES.get(step.name) or step.refuse()
     return [rule(step, link)] * len(step.own.outputs)
 
 
@@ -445,7 +446,6 @@ def reshape(step: Step) -> dict[int, Axis]:
 
 
 _RULES: dict[str, Callable[[Step, Link], Axis | None]] = {
-    **dict.fromkeys(links.ENTRYWISE, _entrywise),
     **dict.fromkeys(links.REDUCTIONS, _reduction),
     **dict.fromkeys(links.CUMULATIVE, _cumulative),
     **dict.fromkeys(links.SCATTERS, _scatter),
