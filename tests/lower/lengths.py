@@ -110,6 +110,16 @@ STEPS = {
     "loop by index": by_loop,
     "attention": attention,
 }
+# The sides of padding for which a step keeps `trim` from cutting.
+NOT_CUT = {
+    "length as a power": ["left", "right"],
+    "linspace": ["right"],
+    "sum of arange": ["left", "right"],
+    "sorted": ["left", "right"],
+    "reversed by index": ["left", "right"],
+    "doubled": ["left", "right"],
+    "counting scan": ["left"],
+}
 ENDINGS = {
     "masked mean": lambda h, m: jnp.sum(jnp.sin(h) * m) / m.sum(),
     "mean": lambda h, m: jnp.mean(jnp.sin(h) * m),
@@ -132,7 +142,8 @@ def loss(*steps, ending="masked mean"):
 def generate(seed):
     """Some steps, an ending and a side."""
     rng = np.random.default_rng(seed)
-    steps = rng.choice(list(STEPS), rng.integers(2, 5)).tolist()
-    if "doubled" in steps or "appended" in steps:  # The table has no more entries.
+    names = [x for x in STEPS if len(NOT_CUT.get(x, ())) < 2]
+    steps = rng.choice(names, rng.integers(2, 5)).tolist()
+    if "appended" in steps:  # The table has no more entries.
         steps = [x for x in steps if "table" not in x]
     return steps, str(rng.choice(list(ENDINGS))), str(rng.choice(["left", "right"]))

@@ -179,25 +179,14 @@ def assert_cut(fun, *args, trim, **options):
     assert (2, 4) in {x[:2] for x in shapes(grad_fn, *args, primitive="tanh")}
 
 
-NOT_CUT = {
-    "length as a power": ["left", "right"],
-    "linspace": ["right"],
-    "sum of arange": ["left", "right"],
-    "sorted": ["left", "right"],
-    "reversed by index": ["left", "right"],
-    "doubled": ["left", "right"],
-    "counting scan": ["left"],
-}
-
-
 def expecting(name, side):
-    if side in NOT_CUT.get(name, ()):
+    if side in lengths.NOT_CUT.get(name, ()):
         return pytest.warns(UserWarning, match=r"lengths.py:\d+.*cuts nothing")
     return contextlib.nullcontext()
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("name", NOT_CUT)
+@pytest.mark.parametrize("name", lengths.NOT_CUT)
 def test_what_cannot_be_followed_is_not_cut(name, side):
     grad_fn = auto(lengths.loss(name), 1, trim=halved(side))
     with expecting(name, side):
