@@ -135,6 +135,7 @@ class Reading:
         names_axis: Whether `fun` is written for one of the replicas that the caller
             has mapped over.
         batch: The whole batch, if it has other rows than were traced.
+        also: The shared inputs that were traced with rows.
     """
 
     call: Call
@@ -147,6 +148,8 @@ class Reading:
     regions: Sequence[Node]
     names_axis: bool
     batch: Batch | None
+    program: Program
+    also: Collection[int]
 
     @property
     def shared_axes(self) -> Axes:
@@ -272,7 +275,18 @@ def for_types(
         parts, share if is_free else None, stores=call.settings.trim is None
     )
     return Reading(
-        call, inputs, types, trained, structure, parts, stages, found, names_axis, batch
+        call,
+        inputs,
+        types,
+        trained,
+        structure,
+        parts,
+        stages,
+        found,
+        names_axis,
+        batch,
+        program,
+        also,
     )
 
 
