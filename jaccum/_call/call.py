@@ -275,19 +275,6 @@ class Call:
             found += [(name, at) for name, (field, at) in places if field]
         return found
 
-    def unsplit_with_rows(self) -> list[str]:
-        """The arrays beside the batch and the parameters that are as long as it is."""
-        return [
-            name
-            for k in self._shared
-            if k != self._first
-            for tree in [self._rebuild(k, self.inputs)]
-            for name, x in zip(
-                checks.leaf_names(label(k), tree), jax.tree.leaves(tree), strict=True
-            )
-            if checks.is_array(x) and x.shape[:1] == (self.num_rows,)
-        ]
-
     def param_positions(self) -> list[int | None]:
         """For each leaf of argument 0, its position in `inputs.shared`."""
         _, places = self._layouts[self._first]

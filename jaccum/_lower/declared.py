@@ -57,7 +57,8 @@ def _run(call: Call, inputs: Inputs) -> PyTree:
     try:
         return call.run(inputs)
     except (TypeError, ValueError) as error:
-        if names := call.unsplit_with_rows():
+        rows, shared = (call.num_rows,), call.inputs.shared
+        if names := [k for k, i in call.other_leaves() if shared[i].shape[:1] == rows]:
             error.add_note(
                 f"{names[0]} has {call.num_rows} rows, as the batch has, but is not "
                 "split. If each microbatch needs its own, add it to `batch_argnums`."

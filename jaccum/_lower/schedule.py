@@ -153,10 +153,8 @@ def tied(call: Call, planned: Plan, traced: Program) -> Plan:
     if not isinstance(planned, ByLength) or call.settings.trim is None:
         return planned
     mask = _read_mask(call, call.settings.trim, planned.full)
-    program, structure = (
-        graph.build(traced, regions=False),
-        jax.tree.structure(call.inputs),
-    )
+    program = graph.build(traced, regions=False)
+    structure = jax.tree.structure(call.inputs)
     inputs = structure.unflatten(program.inputs[-structure.num_leaves :])
 
     def value(field: str, position: int) -> Value:

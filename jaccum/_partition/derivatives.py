@@ -1,5 +1,7 @@
 """A custom rule's derivative, as programs that can be read and run on fewer rows."""
 
+import contextlib
+import functools
 from collections.abc import Hashable
 
 from jaccum._jaxpr import custom, jaxprs, linearity
@@ -58,6 +60,23 @@ def _trace(
             labels = union(linearity.of_outputs(program, count)[results:])
             traced[key] = list(jaxprs.split(program, count, results)), labels
     return traced[key]
+
+
+def is_nonlinear(region: Node) -> bool:
+    """Whether a region has a backward rule that is seen not to be linear."""
+    for node in region.members:
+        if not any(map(jaxprs.has_rule, node.equations())):
+            continue
+        program, _ = jaxprs.trace(
+            functools.partial(jaxprs.bind, node.eqn), [x.aval for x in node.inputs]
+        )
+        active = [i for i, x in enumerate(node.inputs) if x.fact.active]
+        for use in custom.uses(program, active, range(len(node.outputs))):
+            with contextlib.suppress(Exception):  # It cannot be traced by itself.
+                labels = union(custom.cotangents(use).values())
+                if linearity.NONLINEAR in labels and linearity.UNKNOWN not in labels:
+                    return True
+    return False
 
 
 def injects(labels: Labels) -> bool:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import flow, jaxprs, linearity
 from jaccum._jaxpr.jaxprs import Equation
-from jaccum._partition import graph, layouts, solves, twins
+from jaccum._partition import derivatives, graph, layouts, solves, twins
 from jaccum._partition.counts import Count, Counts
 from jaccum._partition.graph import COPY, CUSTOM, Graph, Node, Value
 from jaccum._partition.partition import Partition
@@ -51,6 +51,7 @@ _SHARED, _ROWS = Term("shared"), Term("rows")
 _PLAIN: _Form = frozenset({_SHARED, _ROWS})
 _MEET = "has rows that meet"
 _INSIDE = "adds a term that reads no row, in a loop or a branch,"
+_NONLINEAR = "has a backward rule that is not linear"
 _SIZE = "depends on the number of rows, or on their positions,"
 
 
@@ -195,6 +196,8 @@ class _Reader:
             found = given
         elif node in self._partition.mixed_at:
             found = [self._mixed(node, given)]
+        elif node.members and not _quantizes(node) and derivatives.is_nonlinear(node):
+            found = [self._obstacle(_NONLINEAR, node.path)]
         elif node.members:
             found = [self._region(node, given, x) for x in node.outputs]
         elif node.bodies:
@@ -347,11 +350,8 @@ class _Reader:
         if node.name in CUSTOM:
             if (form := self._plain(node, given)) != {_SHARED}:
                 return [form] * count
-            is_quantizing = any(x.fact.record for x in node.inputs)
-            if linearity.NONLINEAR in node.linearity and not is_quantizing:
-                return [
-                    self._obstacle("has a backward rule that is not linear", node.path)
-                ] * count
+            if linearity.NONLINEAR in node.linearity and not _quantizes(node):
+                return [self._obstacle(_NONLINEAR, node.path)] * count
             return self._body(node.bodies[0], given, node.inputs)
         if node.name == solves.NAME:
             inside = (x for body in node.bodies for x in self._body(body, given, ()))
@@ -415,6 +415,10 @@ class _Reader:
                 self._counts.makers[node.outputs[0]] = node  # No guard is read in here.
             self._node(node)
         return list(map(self._form, body.outputs))
+
+
+def _quantizes(node: Node) -> bool:
+    return any(x.fact.record for x in node.inputs)
 
 
 def _copy(x: Value, own: Value) -> Node:

@@ -240,10 +240,8 @@ class Cropping:
                 else x._replace(lost=Lost.FILL, end=0)
                 for a, x in states[0].axes.items()
             }
-            states, cuts = (
-                [State(axes)],
-                [[x._replace(end=axes[x.axis].end) for x in cuts[0]]],
-            )
+            states = [State(axes)]
+            cuts = [[x._replace(end=axes[x.axis].end) for x in cuts[0]]]
             if along not in axes:
                 return states
         is_keyed = own.name == "random_bits" and own.inputs[0].fact.keyed

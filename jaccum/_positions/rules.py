@@ -298,10 +298,8 @@ def _window(step: Step, link: Link) -> Axis:
         if axis == images[0]:
             return found.mixed()
         at = images.index(axis) - 2
-        size, gaps = (
-            step.own.inputs[1].shape[kernel[at + 2]],
-            params["lhs_dilation"][at],
-        )
+        size = step.own.inputs[1].shape[kernel[at + 2]]
+        gaps = params["lhs_dilation"][at]
         dilation = params["rhs_dilation"][at]
     stride, reach = params["window_strides"][at], (size - 1) * dilation
     low, high = params["padding"][at]
@@ -405,10 +403,8 @@ def _scatter(step: Step, link: Link) -> Axis | None:
     if index.of_rows and found.lost is not Lost.PATTERN and not found.tail:
         step.demands.untied[found.end] = step.full
         return found._replace(has_data=True).holding(Lost.DATA)
-    size, at_start = (
-        step.full.inputs[0].shape[axis],
-        step.ends.settle(found.end) == START,
-    )
+    size = step.full.inputs[0].shape[axis]
+    at_start = step.ends.settle(found.end) == START
     if index.number is None:
         step.refuse()
     depth = size - 1 - index.number if at_start else index.number

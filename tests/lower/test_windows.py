@@ -197,6 +197,7 @@ REFUSED = {
         "positions",
     ),
     "rule": (clipped, "not linear"),
+    "rule in rowwise": (jaccum.rowwise()(jax.jit(clipped)), "not linear"),
 }
 
 
