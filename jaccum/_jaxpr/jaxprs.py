@@ -6,6 +6,7 @@ none of them.
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
@@ -166,7 +167,8 @@ NOWHERE = "an unknown line"
 
 def location(*nested: Equation) -> str:
     """The caller's `file:line` for the last of `nested`, which the others enclose."""
-    for eqn in reversed(nested):
+    inside = (x for eqn in nested[-1:] for body in subprograms(eqn) for x in walk(body))
+    for eqn in itertools.chain(reversed(nested), inside):
         for frame in getattr(eqn.source_info.traceback, "frames", ()):
             if not warn.is_library(frame.file_name):
                 return f"{frame.file_name}:{frame.line_num}"

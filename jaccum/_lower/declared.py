@@ -84,7 +84,7 @@ def _with_rules(call: Call, returned: object, rows: int) -> Result:
 
     def of_term(term: Loss | Array) -> Output:
         x = _of_loss("The loss", term, settings.reduction.value, rows)
-        results.check_float(term.value if is_loss(term) else term)
+        results.check_float(term.value if isinstance(term, Loss) else term)
         # A loss that `fun` has averaged over replicas still counts once on each.
         return dataclasses.replace(x, value=mapped.vary(x.value, checked))
 

@@ -170,8 +170,7 @@ class Reading:
     @property
     def terms(self) -> list[LossTerm]:
         """Those of the loss, if it is a `Loss`."""
-        loss = self.values.loss
-        found: Sequence[PyTree] = loss.terms if is_loss(loss) else ()
+        found = self.values.loss.terms if is_loss(self.values[0]) else ()
         return [LossTerm(x.value, x.weight, x.reduction) for x in found]
 
     def returned(self, leaves: Sequence[object]) -> Returned:
