@@ -1,5 +1,6 @@
 """The one place that chooses how a call runs."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -285,7 +286,12 @@ def _sweep(sweep: Sweep, passes: Passes, window: Window | None, adds: bool) -> W
             else rules.weigh(own, mapped.vary(rules.divide(weight, whole), checked))
         )
 
-    sweep.run(leaves, objective)
+    with (
+        contextlib.nullcontext()
+        if is_sum
+        else replicas.without_zero_count(passes, total)
+    ):
+        sweep.run(leaves, objective)
     reduction = ReduceOp.SUM if is_sum else ReduceOp.MEAN
     return Weighing(
         reduction, mapped.psum(weight, axes) if adds else whole, is_mean=not adds

@@ -4,6 +4,9 @@ Their rows are one batch, unless `fun` itself names their axis. Then each has a 
 its own, and those are weighed.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,7 +20,7 @@ from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import jaxprs
 from jaccum._lower.passes import Passes
 from jaccum._lower.reading import Reading, Returned, first_meeting
-from jaccum._partition import means
+from jaccum._partition import graph, means
 from jaccum._partition.graph import Value
 
 
@@ -48,6 +51,27 @@ def own_weight(passes: Passes, loss: Value | None) -> Array:
         return jnp.float32(passes.reading.call.num_rows)
     passes.make([count.total])
     return passes.env[count.total].astype(jnp.float32).reshape(())
+
+
+@contextlib.contextmanager
+def without_zero_count(passes: Passes, loss: Value) -> Iterator[None]:
+    """Has the loss divide by 1 for a count of 0. It weighs 0, but 0/0 would be NaN."""
+    partition = passes.reading.partition
+    count = means.last_count(partition, loss)
+    changed = {count.total} if count else set[Value]()
+    for node in partition.kinds:
+        if not changed.isdisjoint(node.inputs):
+            changed.update(node.outputs)
+    before = graph.needed(list(partition.kinds), [loss])[0]
+    if not count or any(x.has_effects and changed & {*x.inputs} for x in before):
+        yield  # Other replicas may read it.
+        return
+    passes.make([count.total])
+    total = passes.env[count.total]
+    passes.env[count.total] = jnp.where(total == 0, 1, total)
+    yield
+    passes.env = {x: y for x, y in passes.env.items() if x not in changed}
+    passes.env[count.total] = total
 
 
 def join(passes: Passes, returned: Returned, is_sum: bool) -> Returned:

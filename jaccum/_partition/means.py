@@ -302,10 +302,9 @@ class _Reader:
         if count := self._counts.read(divisor):
             self._found.append(count)
             return frozenset({Term("shared", -count.exponent, count.key)})
-        term = next(iter(form)) if len(form) == 1 else None
-        is_plain = isinstance(term, Term) and term.divisor is None
-        if is_plain and term.kind in ("shared", "rows"):
-            return frozenset({term._replace(exponent=-term.exponent)})
+        match list(form):
+            case [Term("shared" | "rows" as kind, exponent, None)]:
+                return frozenset({Term(kind, -exponent)})
         if divisor.fact.trained and any(
             isinstance(x, Term) and x.kind == "sum" for x in form
         ):
@@ -319,7 +318,7 @@ class _Reader:
             for a, b in itertools.product(left, right):
                 if not (isinstance(a, Term) and isinstance(b, Term)):
                     continue
-                kinds: set[_Kind] = {x.kind for x in (a, b) if x.kind != "shared"}
+                kinds = {a.kind, b.kind} - {"shared"}
                 if a.divisor is not None and b.divisor is not None:
                     yield from self._obstacle("divides by two counts", node.path)
                 elif "positions" in kinds or abs(a.exponent + b.exponent) > 2:
@@ -328,9 +327,8 @@ class _Reader:
                     yield from self._obstacle(_MEET, node.path)
                 else:
                     count = b.divisor if a.divisor is None else a.divisor
-                    yield Term(
-                        next(iter(kinds), "shared"), a.exponent + b.exponent, count
-                    )
+                    kind = b.kind if a.kind == "shared" else a.kind
+                    yield Term(kind, a.exponent + b.exponent, count)
 
         return frozenset(
             [*(x for x in left | right if isinstance(x, Obstacle)), *products()]

@@ -222,6 +222,19 @@ def test_a_loss_that_names_the_axis_is_written_for_one_replica(name, loss, oracl
     assert_close(replica(on_replicas(name, loss)), whole(oracle)(P, B), 2e-5)
 
 
+def test_such_a_replica_may_have_nothing_to_count():
+    def loss(p, b):
+        count = b["mask"].sum()
+        total = jnp.sum(models.token_losses(p, b) * b["mask"])
+        return total / count + 0 * jax.lax.axis_index("data"), jnp.int32(count)
+
+    batch = B | {"mask": B["mask"].at[:3].set(0)}
+    grad_fn = auto(loss, 2, axis_name="data", has_aux=True)
+    (value, counts), grads = MAPS["vmap"](lambda b: grad_fn(P, b))(by_replica(batch))
+    assert_close(replica((value, grads)), whole(models.masked_mean)(P, batch))
+    assert counts[0] == 0
+
+
 def test_replicas_add_one_small_collective_and_none_in_the_loop():
     def collectives(loss, **options):
         grad_fn = auto(loss, 1, axis_name="data", **options)
