@@ -5,12 +5,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaccum._base import arrays, checks, jit
 from jaccum._base.types import PyTree
 from jaccum._call import results
 from jaccum._call.call import Call, Inputs
-from jaccum._core.loss import is_loss, is_weightless
+from jaccum._core.loss import Loss, is_loss, is_weightless
 from jaccum._loop.gradient import Others
 from jaccum._loop.loop import Loop
 from jaccum._loop.plan import Plan, Shape
@@ -21,6 +22,12 @@ from jaccum._partition import arrange
 from jaccum._partition.graph import Value
 
 
+def _is_empty(term: Loss) -> Array:
+    """A sum counts whatever it weighs, unless it is the NaN of an empty batch."""
+    counts = jnp.isfinite(term.value) & (term.reduction == "sum")
+    return is_weightless(jnp.float32(term.weight), term.reduction) & ~counts
+
+
 def add(call: Call, sums: Sums) -> PyTree:
     """Adds the gradient to `sums`, and returns what `fun` does."""
     settings, found = call.settings, []
@@ -29,10 +36,7 @@ def add(call: Call, sums: Sums) -> PyTree:
         loss, state, aux = results.unpack(settings, reading.run_whole(call, inputs))
         total, counted = reading.scalar(loss), None
         if is_loss(loss):
-            empty = [
-                is_weightless(jnp.float32(x.weight), x.reduction) for x in loss.terms
-            ]
-            counted = ~jnp.stack(empty).all()
+            counted = ~jnp.stack(list(map(_is_empty, loss.terms))).all()
         leaves, structure = jax.tree.flatten(aux, is_loss)
         rules = checks.broadcast_prefix(
             "aux_reduction", settings.aux_reduction, "aux", aux, is_loss

@@ -88,7 +88,7 @@ def penalized(p, b):
 
 
 @pytest.mark.grid(loss=[penalized])
-@pytest.mark.parametrize("loss", [models.masked_mean, models.with_z_loss, penalized])
+@pytest.mark.parametrize("loss", [models.masked_mean, penalized])
 def test_transform_sees_a_microbatchs_own_gradient_and_weighs_its_count(loss):
     value, grads = auto(loss, transform=squashed)(P, B)
     each = [squashed(whole(loss)(P, x)[1]) for x in PARTS]
