@@ -243,6 +243,7 @@ def for_types(
             twin_rows=twin_rows,
             are_replicas=are_replicas,
             resumes=resumes,
+            is_whole=resumes and not is_part,
         )
 
     whole, twin_rows = graph.build(program), None

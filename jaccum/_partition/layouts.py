@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 
 from jaccum._jaxpr import high_level
-from jaccum._partition import batching, kernels
+from jaccum._partition import batching, kernels, ragged
 from jaccum._partition.graph import Node, Rows, Value
 
 ELEMENTWISE = frozenset(
@@ -338,21 +338,23 @@ def _scaled_matmul(node: Node, _: int) -> Rows | None:
     return rows._replace(axis=1 if left else 2) if rows and rows.axis == 1 else None
 
 
-@_rule("ragged_dot_general")
+@_rule(ragged.NAME)
 def _ragged_dot(node: Node, _: int) -> Rows | None:
-    """Along the ragged axis a row's group depends on its position, so rows meet."""
+    """The rows lie along the ragged axis, or each has its own groups."""
+    if ragged.is_along_rows(node):
+        return _first(node)
     numbers = node.eqn.params["ragged_dot_dimension_numbers"]
     (summed, _), batched = numbers.dot_dimension_numbers
-    (ragged,), (left, right, sizes) = numbers.lhs_ragged_dimensions, node.operands
+    (uneven,), (left, right, sizes) = numbers.lhs_ragged_dimensions, node.operands
     ours, theirs = left.fact.rows, right.fact.rows
-    if not (ours and theirs) or ragged in batched[0]:
+    if not (ours and theirs) or uneven in batched[0]:
         return None
     axis = list(zip(*batched, strict=True)).index((ours.axis, theirs.axis))
     layouts: list[Rows | None] = [x._replace(axis=axis) for x in (ours, theirs)]
     if len(sizes.shape) > 1 or sizes.fact.rows:
         layouts.append(sizes.fact.rows if len(sizes.shape) > 1 else None)
     rows = common(layouts)
-    return rows and rows._replace(axis=axis + (ragged in summed))
+    return rows and rows._replace(axis=axis + (uneven in summed))
 
 
 def groups_by_row(node: Node) -> str | None:
@@ -506,6 +508,7 @@ _SUMS = frozenset(_SAME_SCALE.split())
 _PICKS = {"select_n": slice(1, None), "dynamic_update_slice": slice(2)}
 _PICKS |= dict.fromkeys(("dynamic_slice", "gather"), slice(1))
 PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
+LAYERS = (*PRODUCTS[1:], ragged.NAME)
 
 
 def addends(node: Node) -> Sequence[Value]:

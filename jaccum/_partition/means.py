@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import flow, jaxprs, linearity
 from jaccum._jaxpr.jaxprs import Equation
-from jaccum._partition import graph, layouts, solves, twins
+from jaccum._partition import graph, layouts, ragged, solves, twins
 from jaccum._partition.counts import Count, Counts
 from jaccum._partition.graph import COPY, CUSTOM, Graph, Node, Value
 from jaccum._partition.partition import Partition
@@ -251,6 +251,8 @@ class _Reader:
         rows = out.fact.rows if node.name == "iota" else None
         if rows and rows.inner and node.eqn.params["dimension"] == rows.axis:
             return self._obstacle(_SIZE, node.path)
+        if ragged.is_along_rows(node):
+            return flow.union(given) | self._obstacle(_SIZE, node.path)
         if (
             "indices_are_sorted" in node.eqn.params
             and layouts.own_column(node) is not None

@@ -26,7 +26,8 @@ class Partition:
     """One program, with a `Kind` for each node.
 
     A `COPY` node stands wherever a value changes its fact: where a sum over rows is
-    complete, and where microbatches take their rows of what was made whole.
+    complete, where microbatches take their rows of what was made whole, and where
+    all rows become a table that they look up.
 
     Attributes:
         kinds: The nodes, in order.
@@ -43,6 +44,7 @@ class Partition:
         twin_rows: int | None = None,
         are_replicas: bool = False,
         resumes: bool = True,
+        is_whole: bool = False,
     ) -> None:
         """Reads a program of `total` rows, whose inputs have `facts`.
 
@@ -53,10 +55,15 @@ class Partition:
             twin_rows: That of its twin, if it has one.
             are_replicas: Whether the rows are only one replica's.
             resumes: Whether to look for rows in a result of rows that have met.
+            is_whole: Whether the rows are all of a batch, at full length.
         """
         self.inputs, self.total = program.inputs, total
         self._are_replicas, self._resumes = are_replicas, resumes
-        self._proof = Proof((total, twin_rows) if twin_rows else None, is_hinting=True)
+        self._proof = Proof(
+            (total, twin_rows) if twin_rows else None,
+            is_hinting=True,
+            is_whole=is_whole,
+        )
         self._given: dict[Node, list[Value]] = {}
         self._rewritten: dict[Node | Value, Graph] = {}
         self._copies: dict[Value, Value] = {}
@@ -110,6 +117,9 @@ class Partition:
         # Another replica's rows are not in the original, but they would be meant.
         if not is_proved and copies != inputs and not self._are_replicas:
             is_proved = self._prove(node, inputs)
+        if not is_proved and self._proof.is_whole and _looks_up_rows(node):
+            table = self._all_rows(inputs[0], node.path)
+            is_proved = self._prove(node, [table, *copies[1:]])
         if not is_proved:
             found = (x.fact.mixed_at for x in node.outputs if x.fact.mixed_at)
             self.mixed_at[node] = next(found, node.path)
@@ -162,6 +172,13 @@ class Partition:
         """`x`, once all microbatches have added to it."""
         return self._copy(x, x.fact._replace(summed=False)) if x.fact.summed else x
 
+    def _all_rows(self, x: Value, path: tuple[Equation, ...]) -> Value:
+        """`x` for every microbatch to read. Its rows meet here, for the `path`."""
+        copy = self._copy(x, proof.inherit(Node(COPY, (), [x], []), Fact()))
+        self.mixed_at.setdefault(self.makers[copy], path)
+        self._rearranged.add(copy)
+        return copy
+
     def _by_rows(self, x: Value) -> Value:
         """`x` as a loop gets it, if it is given or made whole and has a hint."""
         if x.hint is None or not x.fact.is_shared:
@@ -179,12 +196,14 @@ class Partition:
 
     def _guess_rows(self, node: Node, inputs: Sequence[Value]) -> None:
         """Hints that microbatches resume at a layer, or that a count is of rows."""
-        is_layer = node.name in layouts.PRODUCTS[1:] or bool(node.bodies)
+        is_layer = node.name in layouts.LAYERS or bool(node.bodies)
         for x in inputs if is_layer and self._resumes else ():
-            if x in self._rearranged and x.shape[1:] and x.shape[0] > 1 and not x.hint:
+            first = next((a for a, n in enumerate(x.shape[:-1]) if n > 1), None)
+            if x in self._rearranged and first is not None and not x.hint:
                 axes = (a for a, n in enumerate(x.shape) if n and n % self.total == 0)
                 rows = next(
-                    (Rows(self.total, a, None) for a in axes), Rows(x.shape[0], 0)
+                    (Rows(self.total, a, None) for a in axes),
+                    Rows(x.shape[first], first),
                 )
                 x.hint = self._layouts.get(x.shape, rows).definite(x.shape)
                 self._proof.has_hinted = True
@@ -233,6 +252,14 @@ class Partition:
 
 def _live(program: Graph) -> list[Node]:
     return graph.needed(program.nodes, program.outputs, keep=lambda x: x.has_effects)[0]
+
+
+def _looks_up_rows(node: Node) -> bool:
+    """Whether it gathers from rows, which are no more to hold than its result."""
+    if node.name != "gather" or node.members:
+        return False
+    table, (result,) = node.inputs[0], node.outputs
+    return bool(table.fact.rows) and table.is_inexact and table.nbytes <= result.nbytes
 
 
 def _is_arange(x: Value) -> bool:

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from jaccum._jaxpr import flow, high_level, jaxprs
 from jaccum._jaxpr.custom import StaleRuleError
 from jaccum._jaxpr.jaxprs import Equation
-from jaccum._partition import derivatives, hints, layouts, positions, regions, solves
+from jaccum._partition import (
+    derivatives,
+    hints,
+    layouts,
+    positions,
+    ragged,
+    regions,
+    solves,
+)
 from jaccum._partition.graph import (
     CUSTOM,
     PRINTS,
@@ -41,12 +49,14 @@ class Proof:
         has_hinted: Whether it has noted a new one, so that it has to be run again.
         is_quantizing: Whether it reads a rule of a `keep_max` leaf, in which a maximum
             is each microbatch's own.
+        is_whole: Whether it reads all of a batch, at full length.
     """
 
     twin_sizes: tuple[int, int] | None = None
     is_hinting: bool = False
     has_hinted: bool = False
     is_quantizing: bool = False
+    is_whole: bool = False
     traced: derivatives.Traced = dataclasses.field(default_factory=dict)
 
     def graph(self, graph: Graph, facts: Sequence[Fact]) -> list[Fact]:
@@ -114,6 +124,8 @@ class Proof:
                 return None
             facts = [Fact(hints.new_rows(node, x)) for x in node.outputs]
         elif found := self._follow(node, rows):
+            if not self.is_whole and ragged.is_along_rows(node):
+                return None
             is_sum = found[0] is layouts.SUMMED
             if is_sum and node.name == "scatter-add":
                 node.operands = [_once(node.operands[0]), *node.operands[1:]]
@@ -324,7 +336,7 @@ class Proof:
 
     def _for_rule(self, node: Node) -> "Proof":
         is_quantizing = self.is_quantizing or any(x.fact.record for x in node.inputs)
-        return dataclasses.replace(self, is_quantizing=is_quantizing)
+        return dataclasses.replace(self, is_quantizing=is_quantizing, is_whole=False)
 
     def rule(
         self, node: Node, active: tuple[bool, ...], results: Sequence[Fact]

@@ -28,6 +28,7 @@ from jaccum._partition import (
     hints,
     kernels,
     layouts,
+    ragged,
     regions,
     samples,
     solves,
@@ -407,6 +408,9 @@ class Replay:
             return jax.tree.leaves(remake(*args))
         if rows is None:
             return self._bind(node, args, **changes)
+        if ragged.is_along_rows(node):
+            own = self._positions(node.outputs[0], rows, self._ids(), rows.total)
+            return [ragged.at(own, functools.partial(self._bind, node), args)]
         if node.name == kernels.NAME:
             changes |= kernels.resized(node, self.shape, args)
         if groups := layouts.groups_by_row(node):

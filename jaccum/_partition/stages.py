@@ -220,7 +220,7 @@ def activations(nodes: Iterable[Node]) -> int:
 
 
 def _is_layer(node: Node) -> bool:
-    return node.name in layouts.PRODUCTS[1:] or bool(node.bodies or node.members)
+    return node.name in layouts.LAYERS or bool(node.bodies or node.members)
 
 
 def _must_loop(partition: Partition) -> set[Node]:
