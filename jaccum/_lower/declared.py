@@ -14,9 +14,10 @@ from jaccum._base.types import PyTree
 from jaccum._call import results
 from jaccum._call.call import Call, Inputs
 from jaccum._core.loss import Loss, is_loss
+from jaccum._jaxpr.jaxprs import Program
 from jaccum._loop.loop import Loop
 from jaccum._loop.parameters import Parameter
-from jaccum._loop.plan import Shape
+from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.results import Output, Result, output
 from jaccum._lower import parameters, schedule
 
@@ -25,9 +26,14 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
     settings, plan = call.settings, schedule.of(call)
 
     def body(inputs: Inputs, shape: Shape) -> Result:
-        with schedule.explaining(plan, shape):
+        with schedule.explaining(call, plan, shape):
             returned = _run(call, inputs)
         return _with_rules(call, returned, shape.rows * plan.shards)
+
+    def revise(given: Plan, program: Program) -> Plan:
+        nonlocal plan
+        plan = schedule.tied(call, given, program)
+        return plan
 
     return Loop(
         body,
@@ -43,6 +49,7 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
         and functools.partial(parameters.transform, call, params),
         state_rules=call.state_rules(),
         carry_state=settings.carry_state,
+        revise=revise,
     )
 
 
@@ -50,7 +57,8 @@ def _run(call: Call, inputs: Inputs) -> PyTree:
     try:
         return call.run(inputs)
     except (TypeError, ValueError) as error:
-        if names := call.unsplit_with_rows():
+        rows, shared = (call.num_rows,), call.inputs.shared
+        if names := [k for k, i in call.other_leaves() if shared[i].shape[:1] == rows]:
             error.add_note(
                 f"{names[0]} has {call.num_rows} rows, as the batch has, but is not "
                 "split. If each microbatch needs its own, add it to `batch_argnums`."

@@ -135,6 +135,7 @@ class Reading:
         names_axis: Whether `fun` is written for one of the replicas that the caller
             has mapped over.
         batch: The whole batch, if it has other rows than were traced.
+        also: The shared inputs that were traced with rows.
     """
 
     call: Call
@@ -147,6 +148,8 @@ class Reading:
     regions: Sequence[Node]
     names_axis: bool
     batch: Batch | None
+    program: Program
+    also: Collection[int]
 
     @property
     def shared_axes(self) -> Axes:
@@ -273,7 +276,18 @@ def for_types(
         parts, share if is_free else None, stores=call.settings.trim is None
     )
     return Reading(
-        call, inputs, types, trained, structure, parts, stages, found, names_axis, batch
+        call,
+        inputs,
+        types,
+        trained,
+        structure,
+        parts,
+        stages,
+        found,
+        names_axis,
+        batch,
+        program,
+        also,
     )
 
 
@@ -340,6 +354,7 @@ def first_meeting(reading: Reading) -> tuple[jaxprs.Equation, ...] | None:
     has_numbers = batch is not None and batch.twin == batch.rows
     for node in graph.walk(reading.partition.kinds):
         has_rows = any(x.fact.rows for x in node.inputs)
+        has_rows |= any(map(twins.growing, node.outputs))
         if node in mixed_at and has_rows and not rewrites.is_extreme(node):
             return mixed_at[node]
         values = (*node.inputs, *node.outputs)
