@@ -13,7 +13,7 @@ import jaccum
 from jaccum._jaxpr import jaxprs
 from jaccum._partition import ragged
 from tests.partition.reading import ROWS, arguments, assert_exact, loss_of, normal
-from tests.support import assert_close
+from tests.support import assert_close, make_mesh, shard
 
 SHAPE, WIDE = (5, 3), 7
 TOKENS = ROWS * SHAPE[0]
@@ -123,3 +123,51 @@ def test_a_part_of_the_batch_is_refused(op):
     clipped = jaccum.value_and_grad(loss, microbatch_size=2, transform=lambda g: g)
     with pytest.raises(ValueError, match="test_public_idioms"):
         clipped(w, x)
+
+
+@pytest.mark.parametrize("op", [routed(ragged_experts), negatives])
+def test_a_sharded_batch(op):
+    loss, (w, x) = loss_of(op), arguments(SHAPE)
+    expected = jax.jit(jax.value_and_grad(loss))(w, x)
+    split = jaccum.value_and_grad(loss, microbatch_size=2)
+    assert_close(split(w, shard(make_mesh(data=2), x)), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_look_up_on_an_explicit_mesh():
+    def loss(w, x, drawn, spec=None):
+        table = (x * w).reshape(-1, 3)
+        return jnp.sin(table.at[drawn].get(out_sharding=spec)).mean()
+
+    w, x = arguments(SHAPE)
+    drawn = np.random.default_rng(0).integers(0, TOKENS, (ROWS, WIDE))
+    expected = jax.jit(jax.value_and_grad(loss))(w, x, drawn)
+    split = jaccum.value_and_grad(
+        functools.partial(loss, spec=jax.P("data")), microbatch_size=2
+    )
+    mesh = make_mesh(explicit=True, data=2)
+    args = shard(mesh, (x, drawn))
+    with jax.set_mesh(mesh):
+        assert_close(split(w, *args), expected, 1e-4)
+
+
+def test_microbatch_and_its_gradient():
+    op, x = routed(ragged_experts), normal(ROWS, *SHAPE)
+    found, expected = (
+        jax.jit(jax.value_and_grad(lambda x, f=f: jnp.sin(f(x)).sum()))(x)
+        for f in (jaccum.microbatch(op, microbatch_size=2, batch_argnums=0), op)
+    )
+    assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_trimming_moves_no_token_to_another_group():
+    def loss(w, batch):
+        out = already_sorted(batch["x"] * w).reshape(batch["x"].shape)
+        return (out * batch["mask"][..., None]).sum()
+
+    w, x = arguments((8, 3))
+    batch = {"x": x, "mask": np.arange(8) < np.array([[2], [8], [3], [1], [7], [4]])}
+    trim = jaccum.Trim(lambda b: b["mask"], halvings=1, axes=1)
+    split = jaccum.value_and_grad(loss, microbatch_size=2, trim=trim)
+    assert_close(split(w, batch), jax.value_and_grad(loss)(w, batch), 1e-4)
