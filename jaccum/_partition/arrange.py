@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaccum._base import arrays
+from jaccum._jaxpr import localize
 from jaccum._partition.graph import Rows, Value
 
 
@@ -12,7 +14,7 @@ def by_row(x: Array, rows: Rows, count: int) -> Array:
     """Puts the `count` rows along axis 0, and the rest of their axis along axis 1."""
     size = x.shape[rows.axis] // count
     inner = rows.inner or size
-    x = jnp.moveaxis(x, rows.axis, 0)
+    x = jnp.moveaxis(_on_mesh(x, jax.sharding.get_abstract_mesh()), rows.axis, 0)
     if size == inner:
         return x if size == 1 else arrays.regroup(x, 0, 1, (count, size))
     x = arrays.regroup(arrays.replicate(x, 0), 0, 1, (size // inner, count, inner))
@@ -61,7 +63,19 @@ def restore(x: Value, array: Array) -> Array:
         return jax.random.wrap_key_data(array, impl=found[0])
     if jnp.issubdtype(array.dtype, jnp.inexact) and not x.is_inexact:
         array = jnp.round(array)
-    return arrays.shard_like(array.astype(x.aval.dtype), x.aval)
+    array = _on_mesh(array.astype(x.aval.dtype), x.aval.sharding.mesh)
+    return arrays.shard_like(array, x.aval)
+
+
+def _on_mesh(x: Array, mesh: AbstractMesh) -> Array:
+    """Rows may meet where JAX has made Explicit axes Auto, as it does to index."""
+    own = jax.typeof(x).sharding.mesh
+    if own.empty or mesh.empty or own.manual_axes != mesh.manual_axes:
+        return x
+    if own.explicit_axes == mesh.explicit_axes:
+        return x
+    with localize.using(mesh):
+        return jax.sharding.reshard(x, NamedSharding(mesh, jax.P()))
 
 
 def as_numbers(x: Array) -> Array:

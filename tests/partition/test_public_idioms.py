@@ -133,14 +133,14 @@ def test_a_sharded_batch(op):
     assert_close(split(w, shard(make_mesh(data=2), x)), expected, 1e-4)
 
 
-@pytest.mark.slow
-def test_a_look_up_on_an_explicit_mesh():
+@pytest.mark.parametrize("count", [2, WIDE])
+def test_a_look_up_on_an_explicit_mesh(count):
     def loss(w, x, drawn, spec=None):
         table = (x * w).reshape(-1, 3)
         return jnp.sin(table.at[drawn].get(out_sharding=spec)).mean()
 
     w, x = arguments(SHAPE)
-    drawn = np.random.default_rng(0).integers(0, TOKENS, (ROWS, WIDE))
+    drawn = np.random.default_rng(0).integers(0, TOKENS, (ROWS, count))
     expected = jax.jit(jax.value_and_grad(loss))(w, x, drawn)
     split = jaccum.value_and_grad(
         functools.partial(loss, spec=jax.P("data")), microbatch_size=2
