@@ -134,5 +134,6 @@ class Backward:
 
 def _typed_like(cotangent: Array, like: Shaped) -> Array:
     """Types a cotangent for its output. One that replicas share gets all of theirs."""
-    extra = mapped.varying(cotangent) - mapped.varying(like)
+    # In a map without checks, an operand keeps its type while results lose theirs.
+    extra = mapped.checked(tuple(mapped.varying(cotangent) - mapped.varying(like)))
     return arrays.cast_like(mapped.psum(cotangent, tuple(sorted(extra, key=str))), like)

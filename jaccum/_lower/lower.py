@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaccum._base import mapped, warn
 from jaccum._base.types import PyTree
@@ -123,7 +123,8 @@ def add(
                 "leaves out. Multiply the losses by the very mask whose sum they are "
                 "divided by."
             )
-    is_sum = weighing.reduction is ReduceOp.SUM and found.names_axis
+    is_sum = window is not None and weighing.reduction is ReduceOp.SUM
+    is_sum = is_sum and found.names_axis and not replicas.is_joint(found)
     returned = replicas.join(passes, passes.finish(), is_sum)
     state = call.state_tree(state) if carries else returned.state
     aux = own_results.fill(returned.aux, asked)
@@ -135,7 +136,7 @@ def _in_parts(
 ) -> tuple[Weighing, list[PyTree], list[Array]]:
     """Gives each microbatch a loss. Also returns the asked `aux`, and the state."""
     before, first = window and window.weight, terms[0]
-    added = parts.add(passes, total, terms, before)
+    added = parts.add(passes, total, terms, before, window is not None)
     if own_results.carries(passes.reading.call):
         # Each microbatch's loss is that for the state which it was given.
         for mean, x in zip(terms, added.combined.loss, strict=True):
@@ -224,7 +225,7 @@ def _means(
 
     Otherwise there are none, and a reason that only a wrapped window can act on.
     """
-    if not (window or option) or (found.names_axis and not option):
+    if not (window or option):
         return [], None
     partition = found.partition
     reduction = window and window.reduction
@@ -236,6 +237,8 @@ def _means(
     try:
         terms = [means.read(partition, x) for x in values]
     except NotOneMean as error:
+        if found.names_axis and not option:
+            return [], None
         if option and not (window and not window.is_single):
             raise ValueError(
                 f"{option} needs a loss for each microbatch, but this one {error}. "
@@ -280,11 +283,9 @@ def _sweep(sweep: Sweep, passes: Passes, window: Window | None, adds: bool) -> W
         if is_loss(own) and not adds:
             return mapped.vary(replica_loss(own, axes), checked)
         own = reading.scalar(own)
-        return (
-            own
-            if is_sum
-            else rules.weigh(own, mapped.vary(rules.divide(weight, whole), checked))
-        )
+        if is_sum:
+            return own / lax.axis_size(axes) if replicas.is_joint(found) else own
+        return rules.weigh(own, mapped.vary(rules.divide(weight, whole), checked))
 
     with (
         contextlib.nullcontext()

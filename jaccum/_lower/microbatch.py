@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -226,18 +226,19 @@ class Microbatch:
 
         return jax.tree.map(argument, reading.by_role())
 
-    def call_fun(self) -> PyTree:
-        """What `fun` itself returns for this microbatch. It prints nothing."""
+    def call_fun(self, select: Callable[[PyTree], PyTree]) -> PyTree:
+        """A part of what `fun` itself returns for this microbatch, without prints."""
         call, arguments = self._owner.reading.call, self._arguments
 
         def hidden(inputs: Inputs) -> object:
-            return jit.hide(call.run(inputs), checks.is_array)
+            return jit.hide(select(call.run(inputs)), checks.is_array)
 
         with _explaining(
             self.rows,
             "`carry_state=True`, 'stack' and the rules beside `skip_empty` need it",
         ):
             program, structure = jaxprs.trace(hidden, arguments)
+        _refuse_draws(self._owner.reading, program)
         leaves = jaxprs.run(effects.silence(program), jax.tree.leaves(arguments))
         return jit.reveal(structure.unflatten(leaves))
 
@@ -254,6 +255,25 @@ class Microbatch:
             dict(zip(reading.regions, own, strict=True))
             if len(own) == len(reading.regions)
             else {}
+        )
+
+
+def _refuse_draws(reading: Reading, own: jaxprs.Program) -> None:
+    """A microbatch's `own` program would draw the first rows' numbers every time."""
+
+    def draws(nodes: Iterable[Node]) -> list[Node]:
+        return [x for x in graph.walk(nodes) if x.name == "random_bits"]
+
+    by_row = [x for x in draws(reading.partition.kinds) if x.outputs[0].fact.rows]
+    if all(x.inputs[0].fact.keyed for x in by_row):
+        return
+    program = graph.build(own, regions=False)
+    if found := draws(graph.needed(program.nodes, program.outputs)[0]):
+        raise ValueError(
+            "A carried state, or a leaf of `aux` with a rule, reads the random numbers "
+            f"at {jaxprs.location(*found[0].path)}, and each microbatch would repeat "
+            "the first one's. Name the key in `key_argnums`, or pass "
+            'reduction="mean".'
         )
 
 

@@ -39,21 +39,25 @@ def of(
     """The `asked` leaves of `aux` as outputs, whose means have `weight`; the state."""
     if not (asked or carries(call)):
         return [], []
-    _, state, aux = results.unpack(call.settings, microbatch.call_fun())
-    rules = reading.own_rules(call.settings, aux)
+
+    def select(returned: PyTree) -> tuple[list[PyTree], list[Array]]:
+        _, state, aux = results.unpack(call.settings, returned)
+        leaves = zip(
+            checks.leaf_names("aux", aux, is_loss),
+            jax.tree.leaves(aux, is_loss),
+            reading.own_rules(call.settings, aux),
+            strict=True,
+        )
+        new = results.state_arrays(call.state, state) if carries(call) else []
+        return [(name, x, rule) for name, x, rule in leaves if rule], new
+
+    leaves, state = microbatch.call_fun(select)
     like = output("", jnp.zeros(()), weight, "mean")
-    leaves = zip(
-        checks.leaf_names("aux", aux, is_loss),
-        jax.tree.leaves(aux, is_loss),
-        rules,
-        strict=True,
-    )
     outputs = [
         declared.of_aux(name, x, "aux_reduction", rule, like, microbatch.rows)
         for name, x, rule in leaves
-        if rule
     ]
-    return outputs, results.state_arrays(call.state, state) if carries(call) else []
+    return outputs, state
 
 
 def count(aux: object) -> int:

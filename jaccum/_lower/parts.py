@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaccum._base import arrays
+from jaccum._base import arrays, mapped
 from jaccum._core import rules
 from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import jaxprs
@@ -57,6 +57,7 @@ def _totals(passes: Passes, mean: Mean, before: Callable[[], Array] | None) -> T
     if mean.counts:
         passes.make([mean.counts[0].total])
         count = passes.env[mean.counts[0].total].astype(dtype).reshape(())
+    count = mapped.psum(count, passes.reading.own_axes)
     one = jnp.ones_like(count)
     if before:  # A window drops a call with a weight that is negative, or not finite.
         weights = [x.weight for x in passes.reading.terms if x.reduction == "mean"]
@@ -158,11 +159,12 @@ def add(
     sums: Sums,
     means: Sequence[Mean],
     before: Callable[[], Array] | None,
+    has_window: bool,
 ) -> Added:
     """Adds the gradient of `means` to `sums`. `before` is as in `_totals`."""
     call = passes.reading.call
     totals = [_totals(passes, x, before) for x in means]
-    body = _Body(passes, means, totals, in_window=before is not None)
+    body = _Body(passes, means, totals, before is not None, has_window)
     transform = call.settings.transform and functools.partial(
         parameters.transform, call, sums.params
     )
@@ -193,10 +195,19 @@ class _Body:
         means: Sequence[Mean],
         totals: Sequence[Totals],
         in_window: bool,
+        has_window: bool,
     ) -> None:
         reading, settings = passes.reading, passes.reading.call.settings
         self._passes, self._in_window = passes, in_window
         self._terms = [_Term(passes, x) for x in means]
+        # Replicas with losses of their own average them, but for a window's sum.
+        self._replicas = lax.axis_size(reading.own_axes)
+        self._divisors = [
+            1
+            if x.counts or (has_window and x.reduction is ReduceOp.SUM)
+            else self._replicas
+            for x in means
+        ]
         summed = [x for term in self._terms for x in term.sums if x.fact.summed]
         counts = [x for mean in means for x in mean.counts]
         masked = empty_rows.find(passes, counts, summed)
@@ -228,11 +239,12 @@ class _Body:
             self._guard = masked, self.loop.add(masked.counted_rows(passes), True)
 
     def _changes_values(self) -> bool:
-        """Whether the model's values differ from the program's, as a guard is gone."""
-        return any(
-            x.mean.nested or (x.mean.guard and x.depends_on_count(reads))
-            for x, reads in zip(self._terms, self._reads, strict=True)
-        )
+        """Whether the model's values differ from the program's, as its count does."""
+        for term, reads in zip(self._terms, self._reads, strict=True):
+            differs = self._replicas > 1 or any(x.guarded for x in term.mean.counts)
+            if term.mean.nested or (differs and term.depends_on_count(reads)):
+                return True
+        return False
 
     def _prepare(self, stage: Stage) -> StageLoop:
         passes = self._passes
@@ -265,9 +277,10 @@ class _Body:
             (own,) = microbatch.run([term.count], prints=False)
             count = own.astype(count.dtype).reshape(())
         all_rows = reading.batch.rows if reading.batch else reading.partition.total
+        all_rows *= self._replicas
         by_count = rules.divide(count, whole.count)
         share = jnp.where(whole.count == 0, microbatch.rows / all_rows, by_count)
-        once = whole.penalty * share / _at_least_one(whole.count)
+        once = self._divisors[i] * whole.penalty * share / _at_least_one(whole.count)
         microbatch.replay = dataclasses.replace(microbatch.replay, once=once)
 
         env = microbatch.given()
@@ -287,6 +300,7 @@ class _Body:
         term.make(microbatch.replay, env, [term.mean.value])
         part = jnp.astype(jaxprs.read(env, term.mean.value), count.dtype)
         part = part * once if term.mean.is_penalty else part
+        part /= self._divisors[i]
         loss = _weighed(term.mean, part, count, whole, is_counted, self._in_window)
         return loss, found
 

@@ -21,7 +21,7 @@ from jaccum._core.rules import ReduceOp
 from jaccum._jaxpr import effects, jaxprs
 from jaccum._jaxpr.jaxprs import Program, Structure
 from jaccum._loop import prepare
-from jaccum._partition import constants, graph, regions, rewrites, twins
+from jaccum._partition import constants, graph, outside, regions, rewrites, twins
 from jaccum._partition.graph import Fact, Graph, Node, Rows, Value
 from jaccum._partition.partition import Partition
 from jaccum._partition.replay import Batch
@@ -90,6 +90,8 @@ def trace(call: Call, types: Inputs) -> tuple[Program, Structure]:
 
     def returned(inputs: Inputs) -> Returned:
         result = run_whole(call, inputs)
+        if call.num_rows == 1 or lax.axis_size(call.replicas.bound) > 1:
+            result = jit.numbers_to_arrays(result, jit.is_number)  # Such as `len(x)`.
         if not settings.has_loss:
             return jit.hide(Returned(None, None, None, result), checks.is_array)
         loss, state, aux = results.unpack(settings, result)
@@ -251,7 +253,9 @@ def for_types(
     whole, twin_rows = graph.build(program), None
     if (found := regions.find(whole)) or is_part:
         sizes = [rows] if rows > total else [2 * total, *[total // 2] * (total > 3)]
-        given = {i: Rows(total, 0) for i in also}
+        others = [i for _, i in call.other_leaves() if is_part and not names_axis]
+        reduced = outside.only_reduced(whole, others, total)
+        given = {i: Rows(total, 0) for i in (*also, *reduced)}
         twin_rows = _pair_twin(call, types, whole, sizes, given)
         if twin_rows is None:
             hinted = partition(graph.build(program, regions=False)).inputs

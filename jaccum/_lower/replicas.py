@@ -21,6 +21,7 @@ from jaccum._jaxpr import jaxprs
 from jaccum._lower.passes import Passes
 from jaccum._lower.reading import Reading, Returned, first_meeting
 from jaccum._partition import graph, means
+from jaccum._partition.counts import REPLICA_SUMS
 from jaccum._partition.graph import Value
 
 
@@ -50,7 +51,17 @@ def own_weight(passes: Passes, loss: Value | None) -> Array:
     if count is None:
         return jnp.float32(passes.reading.call.num_rows)
     passes.make([count.total])
-    return passes.env[count.total].astype(jnp.float32).reshape(())
+    total = passes.env[count.total].astype(jnp.float32).reshape(())
+    of_all = passes.reading.partition.makers[count.total].name in REPLICA_SUMS
+    return total / lax.axis_size(passes.reading.own_axes) if of_all else total
+
+
+def is_joint(reading: Reading) -> bool:
+    """Whether the loss gets rows only through collectives, and so is all replicas'."""
+    nodes = list(reading.partition.kinds)
+    joint = {y for x in nodes if x.name in REPLICA_SUMS for y in x.outputs}
+    own, _ = graph.needed(nodes, [reading.values.total], joint)
+    return bool(joint) and not any(x.total or x.has_effects for x in own)
 
 
 @contextlib.contextmanager

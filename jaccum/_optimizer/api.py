@@ -141,6 +141,13 @@ def _check_wrapper(window: Window, loss: calls.OfLoss, has_weight: bool) -> None
             "`accumulate` is inside a wrapper that passes no keyword on, so every call "
             "would weigh 1, whatever its rows or its count. Put `accumulate` outermost."
         )
+    is_doubled = loss.reduction is ReduceOp.SUM and {*loss.axes} & {*window.axes}
+    if is_doubled or (loss.divisor and window.axes):
+        raise ValueError(
+            "`accumulate` has an `axis_name` and is inside a wrapper, so the step "
+            "cannot tell how its replicas share a sum, or a guard on the count. Put "
+            "`accumulate` outermost, or give `axis_name` to `train_step` alone."
+        )
 
 
 def _scalar_value(value: Loss | ArrayLike) -> Array:

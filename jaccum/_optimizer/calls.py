@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jax import Array
 
+from jaccum._base.types import Axes
 from jaccum._core.rules import ReduceOp
 
 
@@ -22,6 +23,7 @@ class OfLoss(NamedTuple):
         is_weighted: Whether its calls may not all be weighed alike.
         divisor: From a window's total weight, what its sum is divided by.
         obstacle: Why it is right only in a window of one call.
+        axes: Those over which the step has already added up the replicas.
     """
 
     reduction: ReduceOp
@@ -29,6 +31,7 @@ class OfLoss(NamedTuple):
     is_weighted: bool
     divisor: Callable[[Array], Array] | None = None
     obstacle: str | None = None
+    axes: Axes = ()
 
 
 _current: contextvars.ContextVar[OfLoss | None] = contextvars.ContextVar(

@@ -1,8 +1,9 @@
 """Finding the constants that count the rows, where a twin has not shown them."""
 
 import collections
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaccum._jaxpr import jaxprs
 from jaccum._partition import graph, layouts
@@ -38,23 +39,34 @@ class _Means:
     def _mark_sum(self, node: Node, x: Value) -> None:
         before = list(self._before(node))
         counts = {self._total, *(n for step in (node, *before) for n in _entries(step))}
-        for after in self._after(x, 0):
-            factors = [
-                pair for step in (*after, *before) for pair in self._factors(step)
-            ]
-            if any(self._is_count(y, sign) for y, sign in factors):
-                continue
-            literals = ((y, sign) for f, sign in factors for y in self._literals(f))
-            for y, sign in literals:
-                if any(
-                    math.isclose(
-                        (y.number or 0) * n ** (sign > 0), n ** (sign < 0), rel_tol=1e-6
-                    )
-                    for n in counts
-                    if n > 1
-                ):
+        chains = [self._all_factors(steps) for steps in self._after(x, 0)]
+        inside = self._all_factors(before)
+        has_count = [any(self._is_count(*y) for y in (*x, *inside)) for x in chains]
+        # On the way into the sum, 0.5 is seldom a count, and a row's own mean never.
+        divisions = (x for x in before if x.name == "div" and not self._is_mean(x))
+        inside = [] if any(has_count) else self._all_factors(divisions)
+        for factors in itertools.compress(chains, (not x for x in has_count)):
+            for y, sign in self._numbers([*factors, *inside]):
+                divisor = (y.number or 0) ** -sign if y.number else 0
+                if any(math.isclose(divisor, n, rel_tol=1e-6) for n in counts if n > 1):
                     y.exponent = -sign
                     break
+
+    def _all_factors(self, steps: Iterable[Node]) -> list[tuple[Value, int]]:
+        return [pair for step in steps for pair in self._factors(step)]
+
+    def _numbers(self, factors: list[tuple[Value, int]]) -> list[tuple[Value, int]]:
+        return [(y, sign) for x, sign in factors for y in self._literals(x)]
+
+    def _is_mean(self, node: Node) -> bool:
+        """Whether it divides a sum within a row by the number of its entries."""
+        summed = self._makers.get(node.inputs[0])
+        while summed and summed.name == "broadcast_in_dim":
+            summed = self._makers.get(summed.inputs[0])
+        if not summed or summed.name != "reduce_sum":
+            return False
+        sizes = [math.prod(x.shape) for x in (*summed.inputs, *summed.outputs)]
+        return node.inputs[1].number == sizes[0] // max(sizes[1], 1)
 
     def _is_count(self, x: Value, sign: int) -> bool:
         """Whether a factor already grows with the batch, or shrinks with it."""
@@ -124,4 +136,6 @@ def _entries(node: Node) -> Iterator[int]:
             size = math.prod(inner.inputs[0].shape) * (
                 scan.options["length"] if scan else 1
             )
-            yield from (size, size // max(math.prod(inner.outputs[0].shape), 1))
+            yield size
+            if not inner.outputs[0].fact.rows:
+                yield size // max(math.prod(inner.outputs[0].shape), 1)

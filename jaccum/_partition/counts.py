@@ -11,6 +11,7 @@ from jaccum._jaxpr import primitives
 from jaccum._partition.graph import COPY, Node, Value
 
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "transpose")
+REPLICA_SUMS = ("psum", "psum_invariant")
 _TINY = 1e-6
 # For a comparison of a count with 0, its result if the count is positive.
 _IF_POSITIVE = {
@@ -123,8 +124,11 @@ class Counts:
             return None
         if node.name == COPY and node.inputs[0].fact.summed:
             return self._of_sum(x) if math.prod(x.shape) == 1 else None
-        if _keeps_values(node):
+        if _keeps_values(node) or node.name == "pvary":
             return self.read(node.inputs[0])
+        if node.name in REPLICA_SUMS:
+            count = self.read(node.inputs[node.outputs.index(x)])
+            return count._replace(total=x) if count and not count.guarded else None
         if node.name in ("mul", "div"):
             return self._scaled(node)
         if node.name == "select_n" and len(node.inputs) == 3:

@@ -4,6 +4,7 @@ Each value is described as a sum of `Term`s. The loss is one mean if its terms a
 over rows that all divide by the same count, or else functions of the parameters alone.
 """
 
+import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -90,7 +91,12 @@ def read(partition: Partition, loss: Value) -> Mean:
 
 
 def last_count(partition: Partition, loss: Value) -> Count | None:
-    """The count that a loss last divides by, before any sum over rows."""
+    """The count that a loss last divides by, in a mean or after its sums."""
+    with contextlib.suppress(NotOneMean):
+        return next(
+            (x for x in read(partition, loss).counts if x.total in partition.makers),
+            None,
+        )
     counts, whole = Counts(partition.makers), {loss}
     for node in reversed(partition.kinds):
         if not (whole.isdisjoint(node.outputs) or node.total):
@@ -122,6 +128,8 @@ class _Reader:
         keys = {x.divisor for x in terms} | {x.key for x in self._tested}
         if len(keys) > 1 or len({x.exponent for x in terms}) > 1:
             raise NotOneMean(f"adds terms that have different counts at {where}")
+        if len(terms) > 1:
+            raise NotOneMean(f"adds a term that reads no row to a sum at {where}")
         (term,) = terms or [Term("sum", -1)]
         is_sum = term == Term("sum")
         if term.kind != "sum" or not (
@@ -249,6 +257,8 @@ class _Reader:
             _with_kind(x, "shared", "rows") if y.fact.rows else x for y, x in operands
         ]
         out = node.outputs[0]
+        if node.name in ("ge", "gt", "ne") and self._test(out):
+            return frozenset({_SHARED})
         if out.fact.positions:
             return self._positions(node, given)
         rows = out.fact.rows if node.name == "iota" else None
@@ -301,7 +311,8 @@ class _Reader:
         divisor = node.inputs[-1]
         if not node.outputs[0].is_inexact:
             return self._plain(node, [form])
-        if count := self._counts.read(divisor):
+        count = self._counts.read(divisor)
+        if count and self._counts.makers[count.total].name == COPY:
             self._found.append(count)
             return frozenset({Term("shared", -count.exponent, count.key)})
         match list(form):

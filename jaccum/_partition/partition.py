@@ -218,7 +218,7 @@ class Partition:
             if (
                 node.name == "reduce_sum"
                 and x.shape[:1] == (self.total,)
-                and not x.hint
+                and not (x.hint or x.twin)
             ):
                 x.hint, self._proof.has_hinted = Rows(self.total, 0), True
             if x in node.outputs:

@@ -80,7 +80,12 @@ def _for_window(
         return own.weight, calls.OfLoss(own.reduction, False, is_weighted)
     reduction, weight, _, divisor, _, obstacle = weighing
     return weight, calls.OfLoss(
-        reduction, True, reduction is ReduceOp.MEAN, divisor, obstacle
+        reduction,
+        True,
+        reduction is ReduceOp.MEAN,
+        divisor,
+        obstacle,
+        call.settings.axes,
     )
 
 

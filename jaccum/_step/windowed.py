@@ -94,11 +94,15 @@ def step(
 
     old = trees.floats(request.revise(request.params, result))
     new = opened._replace(grad_sum=trees.merge(opened.grad_sum, new_sums))
+    # A window inside this one would get no weight.
+    is_weighted = weighing is not None and reduction is ReduceOp.MEAN
+    told = calls.OfLoss(reduction, True, True) if is_weighted else None
     with (
         jax.sharding.use_abstract_mesh(current)
         if unbound
         else contextlib.nullcontext(),
         mistakes.naming_a_foreign_state(window.inner, state.inner_state, old),
+        calls.telling(told),
     ):
         scalars = _own_scalars(call, added.loss, weighing, objective.loss_of(result))
         scalars = _with_keywords(scalars, reduction, weight, value)

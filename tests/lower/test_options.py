@@ -165,6 +165,20 @@ def test_stack_beside_the_whole_batchs_metrics():
     assert_close(spread, token_losses(P, B).std())
 
 
+def test_stack_refuses_random_numbers_that_microbatches_would_repeat():
+    def loss(p, b, key):
+        value = jnp.mean(p["scale"] * jax.random.normal(key, b["reward"].shape))
+        return value, value
+
+    options, args = (
+        {"has_aux": True, "aux_reduction": "stack"},
+        (P, B, jax.random.key(0)),
+    )
+    with pytest.raises(ValueError, match=r"test_options.py:\d+.*`key_argnums`"):
+        auto(loss, **options)(*args)
+    assert len(np.unique(auto(loss, key_argnums=2, **options)(*args)[0][1])) == 3
+
+
 @pytest.mark.parametrize(
     "option",
     [

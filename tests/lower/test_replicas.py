@@ -124,6 +124,9 @@ GLOBAL = {
     "masked": models.masked_mean,
     "sum": lambda p, b: models.token_losses(p, b).sum(),
     "by its length": lambda p, b: models.token_losses(p, b).sum() / len(b["mask"]),
+    "half a sum": lambda p, b: optax.l2_loss(models.token_losses(p, b)).sum() / 9e1,
+    "sum of means": lambda p, b: models.logits(p, b).mean((1, 2)).sum(),
+    "sum of means of 3": lambda p, b: models.token_losses(p, b).mean(1).sum(),
     "several terms": models.with_penalty,
     "advantages": models.advantages,
     "largest": lambda p, b: models.token_losses(p, b).max(),
@@ -150,6 +153,35 @@ def test_and_its_metrics_and_state(name):
 
     value, _ = on_replicas(name, loss, 1.0, state_argnum=2, has_aux=True)
     assert_close(replica(value, 1), loss(P, B, 1.0))
+
+
+def test_a_half_is_no_mean_over_two_rows():
+    def loss(p, b):
+        return optax.l2_loss(p["scale"] * b["reward"]).sum()
+
+    batch, grad_fn = make_batch(8), auto(loss, 1, axis_name="data")
+    got = MAPS["vmap"](lambda b: grad_fn(P, b))(by_replica(batch))
+    assert_close(replica(got), whole(loss)(P, batch))
+
+
+def test_rows_beside_the_batch_that_are_only_reduced():
+    def loss(p, b, rewards, lengths):
+        total = jnp.sum(models.token_losses(p, b) * b["mask"]) * rewards.std()
+        return total / lengths.sum(), len(rewards)
+
+    args = B, B["reward"], B["mask"].sum(1)
+    grad_fn = auto(loss, 2, axis_name="data", has_aux=True)
+    got = MAPS["vmap"](lambda *args: grad_fn(P, *args))(*by_replica(args))
+    assert_close(replica(got), whole(loss, has_aux=True)(P, *args))
+
+
+def test_one_axis_is_mapped_and_one_is_the_meshs():
+    grad_fn = auto(models.with_penalty, 2, axis_name=("data", "more"))
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    expected = whole(models.with_penalty)(P, B)
+    with jax.set_mesh(make_mesh(data=2, more=2)):
+        mapped = jax.jit(jax.shard_map(grad_fn, axis_names={"data"}, **specs))
+        assert_close(mapped(*jax.device_get((P, B))), expected)
 
 
 def test_a_replica_of_one_row_or_of_no_tokens():
@@ -220,6 +252,21 @@ def own_count(p, b):
 )
 def test_a_loss_that_names_the_axis_is_written_for_one_replica(name, loss, oracle):
     assert_close(replica(on_replicas(name, loss)), whole(oracle)(P, B), 2e-5)
+
+
+@pytest.mark.grid(loss=[own_count])
+@pytest.mark.parametrize("loss", [own_count, models.plain_mean])
+def test_and_may_have_a_transform(loss):
+    def named(p, b):
+        value = loss(p, b) + p["scale"] ** 2
+        return value, jax.lax.pmean(b["reward"].mean(), "data")
+
+    plain = on_replicas("vmap", named, has_aux=True)
+    got = on_replicas("vmap", named, has_aux=True, transform=lambda grads: grads)
+    oracle = models.masked_mean if loss is own_count else loss
+    value, grads = whole(lambda p, b: oracle(p, b) + p["scale"] ** 2)(P, B)
+    for found in (plain, got):
+        assert_close(replica(found), ((value, B["reward"].mean()), grads))
 
 
 def test_such_a_replica_may_have_nothing_to_count():

@@ -107,6 +107,7 @@ ONE_MEAN = {
     ),
     "guard of the window": lambda p, b: total(p, b) / jnp.maximum(b["mask"].sum(), 99),
     "branch": in_a_branch,
+    "times a test": lambda p, b: models.masked_mean(p, b) * (b["mask"].sum() > 0),
     "penalty": lambda p, b: total(p, b) / (b["mask"].sum() + 1) + p["scale"] ** 2,
     "anchors over objects": lambda p, b: (
         errors(p, b).sum() / jnp.maximum(b["mask"].sum(), 1) / 9
@@ -196,6 +197,10 @@ REFUSED = {
         lambda p, b: jnp.mean(errors(p, b)[:, 0] * jnp.arange(len(b["mask"]))),
         "positions",
     ),
+    "a term in the sum": (
+        lambda p, b: (errors(p, b).sum() + p["scale"] ** 2) / len(b["mask"]),
+        "reads no row",
+    ),
     "rule": (clipped, "not linear"),
     "rule in rowwise": (jaccum.rowwise()(jax.jit(clipped)), "not linear"),
 }
@@ -238,6 +243,25 @@ def test_a_sum_needs_a_window_that_sums(wrap):
         window(masked, wrap=wrap, reduction="sum")
 
 
+def test_a_sum_of_each_rows_mean_is_no_mean():
+    with pytest.raises(ValueError, match='reduction="sum"'):
+        window(lambda p, b: errors(p, b).mean(1).sum())
+
+
+def test_a_call_of_one_row_returns_its_own_numbers():
+    def loss(p, b):
+        return masked(p, b), len(b["mask"])
+
+    step = jaccum.train_step(loss, jaccum.accumulate(SGD, 2), has_aux=True)
+    assert step(P, step.init(P), make_batch(1))[2][1] == 1
+
+
+def test_a_window_in_a_window_is_refused():
+    tx = jaccum.accumulate(jaccum.accumulate(SGD, 2), 2)
+    with pytest.raises(ValueError, match="outermost"):
+        train(jaccum.train_step(masked, tx))
+
+
 def test_a_wrapper_that_drops_the_weight_is_refused():
     tx = optax.lookahead(jaccum.accumulate(SGD, 3), 100, 0.5)
     with pytest.raises(ValueError, match="outermost"):
@@ -260,16 +284,57 @@ def test_on_a_mesh(name):
     assert_close(params, descend(loss) | {"out": P["out"]}, 2e-5)
 
 
+def on_replicas(loss, tx, how="vmap", **options):
+    step = MAPS[how](jaccum.train_step(loss, tx, microbatch_size=1, **options))
+    carry = jaccum.split_replicas((P, tx.init(P)), 4)
+    for batch in BATCHES:
+        carry = step(*carry, by_replica(batch))[:2]
+    return replica(carry[0], 3)
+
+
 @pytest.mark.grid(name=["penalty", "MaxText"], how=["pmap", "checked"])
 @pytest.mark.parametrize("how", MAPS)
 @pytest.mark.parametrize("name", ["penalty", "MaxText", "plain means", "Levanter"])
 def test_on_mapped_replicas(name, how):
     tx = jaccum.accumulate(SGD, 3, axis_name="data")
-    step = MAPS[how](jaccum.train_step(ONE_MEAN[name], tx, microbatch_size=1))
-    carry = jaccum.split_replicas((P, tx.init(P)), 4)
-    for batch in BATCHES:
-        carry = step(*carry, by_replica(batch))[:2]
-    assert_close(replica(carry[0], 3), descend(ONE_MEAN[name]), 2e-5)
+    assert_close(on_replicas(ONE_MEAN[name], tx, how), descend(ONE_MEAN[name]), 2e-5)
+
+
+def of_all(x):
+    return lax.psum(x, "data")
+
+
+def beside_a_collective(loss):
+    return lambda p, b: loss(p, b) + 0 * lax.axis_index("data")
+
+
+FOR_ONE_REPLICA = {
+    "two psums": (lambda p, b: of_all(total(p, b)) / of_all(b["mask"].sum()), masked),
+    "the mean count": (lambda p, b: 4 * total(p, b) / of_all(b["mask"].sum()), masked),
+    "a guard": (beside_a_collective(ONE_MEAN["penalty"]), ONE_MEAN["penalty"]),
+    "plain means": (beside_a_collective(penalized_mean), penalized_mean),
+    "one psum": (lambda p, b: of_all(total(p, b)), total),
+}
+
+
+@pytest.mark.grid(name=["two psums", "a guard", "one psum"])
+@pytest.mark.parametrize("how", ["pmap", "checked"])
+@pytest.mark.parametrize("name", FOR_ONE_REPLICA)
+def test_a_loss_that_names_the_axis(name, how):
+    loss, oracle = FOR_ONE_REPLICA[name]
+    reduction = "sum" if oracle is total else "mean"
+    tx = jaccum.accumulate(SGD, 3, axis_name="data", reduction=reduction)
+    assert_close(on_replicas(loss, tx, how), descend(oracle), 2e-5)
+
+
+def test_a_wrapped_window_leaves_the_replicas_to_the_step():
+    def wrapped(**options):
+        tx = optax.chain(jaccum.accumulate(SGD, 3, **options))
+        return on_replicas(ONE_MEAN["penalty"], tx, axis_name="data")
+
+    assert_close(wrapped(), descend(ONE_MEAN["penalty"]), 2e-5)
+    with pytest.raises(ValueError, match="`axis_name` to `train_step` alone"):
+        wrapped(axis_name="data")
 
 
 def test_the_model_runs_as_often_as_for_a_declared_loss():
