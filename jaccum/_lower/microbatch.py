@@ -264,7 +264,8 @@ def _refuse_draws(reading: Reading, own: jaxprs.Program) -> None:
     def draws(nodes: Iterable[Node]) -> list[Node]:
         return [x for x in graph.walk(nodes) if x.name == "random_bits"]
 
-    by_row = [x for x in draws(reading.partition.kinds) if x.outputs[0].fact.rows]
+    total, every = reading.partition.total, draws(reading.partition.kinds)
+    by_row = [x for x in every if any(n % total == 0 for n in x.outputs[0].shape)]
     if all(x.inputs[0].fact.keyed for x in by_row):
         return
     program = graph.build(own, regions=False)

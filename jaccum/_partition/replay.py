@@ -214,6 +214,9 @@ class Replay:
         """Takes this microbatch's part of a shared `x`, if rows or a sum are wanted."""
         if self.batch and x.constant is not None:
             array = self.batch.number(x)
+        if self.mesh.manual_axes and x.number is not None and array is x.constant:
+            # JAX's own literals are typed with the mesh that they were traced under.
+            array = jnp.asarray(np.asarray(array, x.aval.dtype))
         if wanted.is_shared or not x.fact.is_shared:
             return array
         array = jnp.asarray(array)
