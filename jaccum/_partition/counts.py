@@ -132,7 +132,7 @@ class Counts:
         if node.name in ("mul", "div"):
             return self._scaled(node)
         if node.name == "select_n" and len(node.inputs) == 3:
-            return self._selected(node)
+            return self._selected(node) or self._raised(node)
         if node.name in ("add", "max"):
             return self._bounded(node)
         return None
@@ -168,8 +168,9 @@ class Counts:
             return None
         bound /= count.scale * count.repeats
         # A positive whole number is at least 1, beside which float32 loses 1e-7.
-        harmless = {"add": 1e-7, "max": 1}.get(node.name, 0) * count.is_whole_number
-        steps = ((node.name, bound),) if bound > harmless else ()
+        name = "add" if node.name == "add" else "max"
+        harmless = {"add": 1e-7, "max": 1}[name] * count.is_whole_number
+        steps = ((name, bound),) if bound > harmless else ()
         guarded = node.outputs[0], count.scale
         return count._replace(guarded=guarded, guard=count.guard + steps)
 
@@ -180,6 +181,27 @@ class Counts:
         is_same = count is not None and count.key == test[0].key
         return self._guarded(count, node, 0) if count and is_same else None
 
+    def _raised(self, node: Node) -> Count | None:
+        """`where(n < 1, 1, n)`, which is a maximum."""
+        compared = self.makers.get(self.source(node.inputs[0]))
+        if compared is None or compared.name not in _MIRRORED:
+            return None
+        low, high = node.inputs[1:][:: 1 if _IF_POSITIVE[compared.name] else -1]
+        bounds = [self.constant(x) for x in (low, compared.inputs[1])]
+        numbers = {x.number if x and x.exponent == 0 else None for x in bounds}
+        if len(numbers) > 1 or self.key(high) != self.key(compared.inputs[0]):
+            return None
+        count, bound = self.read(high), numbers.pop() or 0
+        return self._guarded(count, node, bound) if count and bound > 0 else None
+
+    def _any(self, x: Value) -> Count | None:
+        """What stands for the count of the mask that `x` is the `any` of."""
+        mask = x
+        while (node := self.makers.get(mask)) and node.name == "reduce_or":
+            mask = self.source(node.inputs[0])
+        is_whole = mask.fact.rows and math.prod(x.shape) == 1
+        return Count(x, mask, 1, self.key(mask)) if is_whole else None
+
     def test(self, x: Value) -> tuple[Count, bool] | None:
         """If `x` only tells whether a count is 0: that, and `x` for a positive one."""
         node = self.makers.get(x)
@@ -187,6 +209,8 @@ class Counts:
             return None
         if _keeps_values(node):
             return self.test(node.inputs[0])
+        if node.name == "reduce_or" and (count := self._any(x)):
+            return count, True
         if node.name == "not" and (found := self.test(node.inputs[0])):
             return found[0], not found[1]
         if node.name == "convert_element_type" and x.aval.dtype == jnp.bool_:

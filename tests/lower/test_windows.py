@@ -107,6 +107,10 @@ ONE_MEAN = {
     ),
     "guard of the window": lambda p, b: total(p, b) / jnp.maximum(b["mask"].sum(), 99),
     "branch": in_a_branch,
+    "raised": lambda p, b: total(p, b) / jnp.where((n := b["mask"].sum()) < 99, 99, n),
+    "any": lambda p, b: jnp.where(
+        (on := b["mask"] > 0).any(), jnp.sum(errors(p, b) * on) / on.sum(), 0
+    ),
     "times a test": lambda p, b: models.masked_mean(p, b) * (b["mask"].sum() > 0),
     "penalty": lambda p, b: total(p, b) / (b["mask"].sum() + 1) + p["scale"] ** 2,
     "anchors over objects": lambda p, b: (
@@ -196,6 +200,10 @@ REFUSED = {
     "positions": (
         lambda p, b: jnp.mean(errors(p, b)[:, 0] * jnp.arange(len(b["mask"]))),
         "positions",
+    ),
+    "lowered": (
+        lambda p, b: total(p, b) / jnp.where((n := b["mask"].sum()) < 99, n, 99),
+        "rows that meet",
     ),
     "a term in the sum": (
         lambda p, b: (errors(p, b).sum() + p["scale"] ** 2) / len(b["mask"]),
