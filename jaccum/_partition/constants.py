@@ -66,7 +66,8 @@ class _Means:
         if not summed or summed.name != "reduce_sum":
             return False
         sizes = [math.prod(x.shape) for x in (*summed.inputs, *summed.outputs)]
-        return node.inputs[1].number == sizes[0] // max(sizes[1], 1)
+        entries = sizes[0] // max(sizes[1], 1)
+        return any(x.number == entries for x in self._literals(node.inputs[1]))
 
     def _is_count(self, x: Value, sign: int) -> bool:
         """Whether a factor already grows with the batch, or shrinks with it."""
