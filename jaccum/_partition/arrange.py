@@ -33,15 +33,6 @@ def from_rows(x: Array, rows: Rows, rank: int) -> Array:
     return jnp.moveaxis(x, 0, rows.axis)
 
 
-def shape_by_row(x: Value, count: int) -> tuple[int, ...]:
-    """The shape of `count` rows of `x`, as `by_row` lays them out."""
-    shape = list(x.shape)
-    if x.fact.rows:
-        each = shape.pop(x.fact.rows.axis) // x.fact.rows.total
-        shape = [count, *[each] * (each > 1), *shape]
-    return tuple(shape)
-
-
 def export(x: Value, array: Array, count: int) -> Array:
     """`count` rows of `x`, or their part of it, in a form that a loop can combine."""
     array = as_numbers(array)
