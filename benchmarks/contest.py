@@ -43,15 +43,14 @@ class Built(NamedTuple):
         return max(map(hlo.peak, self.programs))
 
 
-def one_program(grad_fn, model, rows):
-    """A function of the parameters and the batch, under `jit`."""
+def one_program(grad_fn, model, batch):
+    """A function of the parameters and a `batch` of these shapes, under `jit`."""
 
     def start(programs, params, batch):
         batch = jax.block_until_ready(jax.device_put(batch))
         return lambda: programs[0](params, batch)
 
-    shapes = model.params(), model.batch(rows)
-    return Entry(lambda: [jax.jit(grad_fn).lower(*shapes)], start)
+    return Entry(lambda: [jax.jit(grad_fn).lower(model.params(), batch)], start)
 
 
 def lower(entry):

@@ -81,13 +81,14 @@ def collectives(compiled):
     return list(visit(program.entry, False, False))
 
 
-def work(compiled, *, closing=False):
+def work(compiled, *, closing=False, trips=None):
     """Counts one call of a program.
 
     A call takes the cheaper side of each conditional, and skips a loop of unknown
     length. A `closing` call takes the dearer side, and one trip of such a loop.
+    `trips` gives the lengths of others, by a pattern for the scope that they are in.
     """
-    program = _Program(compiled)
+    program = _Program(compiled, trips)
     moved = cycles = communicated = kernels = 0
     for op, runs in program.schedule(program.entry, closing).items():
         if estimate := re.search(r'"estimated_cycles":"(\d+)"', op.attributes):
@@ -120,8 +121,8 @@ class _Instruction(NamedTuple):
 
 
 class _Program:
-    def __init__(self, compiled):
-        self.bodies, self.named = {}, {}
+    def __init__(self, compiled, trips=None):
+        self.bodies, self.named, self.given_trips = {}, {}, trips or {}
         for is_entry, name, text in _COMPUTATION.findall(compiled.as_text()):
             body = [_Instruction(*fields) for fields in _INSTRUCTION.findall(text)]
             self.bodies[name] = body
@@ -153,6 +154,9 @@ class _Program:
         return runs
 
     def trips(self, loop, condition, unknown):
+        for scope, count in self.given_trips.items():
+            if re.search(rf'op_name="[^"]*{scope}\)*/while"', loop.attributes):
+                return count
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
             return int(known[1])
         # The TPU compiler leaves only the bound that the counter is compared with.

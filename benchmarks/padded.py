@@ -111,7 +111,9 @@ def real_tokens(model, work):
     length, rows = round(work.lengths.mean()), len(work.lengths)
     model = dataclasses.replace(model, length=length)
     count = max(1, round(rows * length / (work.size * work.full)))
-    entry = one_program(one_call.ours(model, -(-rows // count)), model, rows)
+    entry = one_program(
+        one_call.ours(model, -(-rows // count)), model, model.batch(rows)
+    )
 
     def start(programs, params, _):
         return entry.start(programs, params, model.random_batch([length] * rows))
@@ -127,7 +129,10 @@ def contest(decoder, work):
         "optax": one_call.peer(model, size),
         "unsplit": one_call.unsplit(model, size),
     }
-    entries = {k: one_program(x, model, len(work.lengths)) for k, x in grad_fns.items()}
+    entries = {
+        k: one_program(x, model, model.batch(len(work.lengths)))
+        for k, x in grad_fns.items()
+    }
     if is_padded := work.lengths.min() < work.full:
         entries["by hand"] = by_hand(model, work)
         entries["real tokens"] = real_tokens(model, work)

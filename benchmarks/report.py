@@ -15,11 +15,21 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGE = ROOT / "docs/benchmarks.md"
 NO_GPU = "**No GPU figure has been timed.** The command has run only with `--tiny`."
 COMPILED = {
-    "h100": ["one-call", "many-calls", "auto", "stages", "trim", "meshes", "fit"],
+    "h100": [
+        "one-call",
+        "many-calls",
+        "auto",
+        "stages",
+        "trim",
+        "tiles",
+        "meshes",
+        "fit",
+    ],
     "v5p": ["one-call", "many-calls", "meshes"],
 }
 TIMED = [
     "trim",
+    "tiles",
     "padding",
     "optimizer",
     "replicas",

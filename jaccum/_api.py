@@ -9,7 +9,7 @@ from jaccum._base import jit
 from jaccum._base.types import AxisName, Fun, Mask, Prefix, PyTree
 from jaccum._call import call
 from jaccum._call.options import Arguments, with_loss, without_loss
-from jaccum._call.settings import Argument, Settings
+from jaccum._call.settings import Argument, Settings, TileSize
 from jaccum._call.trim import Trim
 from jaccum._core.rules import ReduceOp
 from jaccum._lower import check as _check
@@ -40,6 +40,7 @@ def value_and_grad(
     grad_sharding: Prefix = None,
     trim: Trim | None = None,
     carry_state: bool | None = None,
+    tile_size: TileSize = "auto",
     optimize: bool = True,
 ) -> Callable[_P, tuple[PyTree, PyTree]]:
     """`jax.value_and_grad` of the whole batch, in one microbatch's memory.
@@ -98,8 +99,11 @@ def value_and_grad(
         carry_state: Whether each microbatch gets the state that the one before it
             returned. By default it does only with a `reduction`. With `False` the
             states then combine as the replicas' do, but keys are still carried.
+        tile_size: The most positions, over all rows of a microbatch, whose logits
+            exist at once. `"auto"` chooses one where the logits would take over 256
+            MiB, or 2 GiB if the loss needs each tile twice. `None` keeps them whole.
         optimize: With `False`, run the plain loop: make each microbatch's whole
-            gradient, and then add it. That holds a second gradient.
+            gradient, and then add it. That holds a second gradient, and has no tiles.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`. `value` has the
@@ -133,6 +137,7 @@ def microbatch(
     out_reduction: Prefix = "auto",
     axis_name: AxisName = None,
     trim: Trim | None = None,
+    tile_size: TileSize = "auto",
     optimize: bool = True,
 ) -> Callable[_P, PyTree]:
     """Runs `fun` on the whole batch, in one microbatch's memory.
@@ -152,6 +157,7 @@ def microbatch(
             for its result, as `aux_reduction` is for `aux`. Means are weighted by rows.
         axis_name: As in `value_and_grad`.
         trim: As in `value_and_grad`. Results have zeros where positions were cut.
+        tile_size: As in `value_and_grad`.
         optimize: As in `value_and_grad`.
 
     Returns:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 import jaccum
-from benchmarks import hlo, padded, resnet
+from benchmarks import hlo, logits, padded, resnet
 from benchmarks.accelerators import auto, many_calls, meshes, one_call
 from benchmarks.accelerators.decoder import FULL, SMALL
 from benchmarks.harness import gib, table, times
@@ -148,6 +148,56 @@ def stages_table(target, decoder, chosen):
     )
 
 
+def tiles_table(target, decoder, chosen):
+    """Every position counts, so every tile runs."""
+    models = {"Gemma-3-270M's": logits.GEMMA, "Qwen3-0.6B's": logits.QWEN}
+    if decoder is SMALL:
+        models = dict.fromkeys(models, logits.SMALL)
+    models["Gemma's, a policy's loss"] = logits.policy(models["Gemma-3-270M's"])
+
+    def cost(row, contestant):
+        model, start = models[row], time.process_time()
+        arguments = target.on_one_device(
+            (model.params(), model.batch(one_call.MICROBATCHES))
+        )
+        lowered = jax.jit(logits.contestants(model, 1)[contestant]).lower(*arguments)
+        trips = logits.trips(model)
+        found = target.cost(
+            lowered, f"tiles {row} {contestant}", closes=False, trips=trips
+        )
+        return found, time.process_time() - start
+
+    def cells(row, found):
+        costs = ours, _, peer = [x and x[0] for x in found]
+        return (
+            row,
+            *_cells(costs, "work", target.show),
+            _ratio(ours, peer, "work"),
+            *_cells(costs, "temporaries", _in_gib),
+            _ratio(ours, peer, "temporaries"),
+            times(found[0][1] / found[1][1]) if found[0] and found[1] else BLANK,
+        )
+
+    wanted = (*chosen.contestants, *["untiled"] * ("jaccum" in chosen.contestants))
+    others = ["Without", "optax", "Tiles / optax"]
+    table(
+        [
+            "Sizes",
+            f"{target.quantity}: tiles",
+            *others,
+            "Temporaries (GiB): tiles",
+            *others,
+            "Compiling: tiles / without",
+        ],
+        (
+            cells(*x)
+            for x in chosen._replace(contestants=wanted).costs(
+                cost, models, logits.TITLES
+            )
+        ),
+    )
+
+
 def meshes_table(target, _, chosen):
     decoder = SMALL  # Twenty programs of the full size would take long to compile.
 
@@ -199,6 +249,7 @@ SECTIONS = {
     "auto": auto_table,
     "stages": stages_table,
     "trim": trim_table,
+    "tiles": tiles_table,
     "meshes": meshes_table,
     "fit": fit_table,
 }

@@ -52,7 +52,7 @@ class Target:
     def on_one_device(self, tree):
         return place(tree, NamedSharding(self.mesh(device=1), jax.P()))
 
-    def cost(self, lowered, label, calls=1, closes=True):
+    def cost(self, lowered, label, calls=1, closes=True, trips=None):
         """Compiles a program, and counts `calls` of it, of which the last `closes`.
 
         The only conditional in one call's loop clears a batch that is all padding.
@@ -62,7 +62,9 @@ class Target:
             name = "-".join(re.findall(r"\w+", f"{self.name} {label}".lower()))
             self.dump.mkdir(parents=True, exist_ok=True)
             (self.dump / f"{name}.hlo").write_text(compiled.as_text())
-        idle, closing = hlo.work(compiled), hlo.work(compiled, closing=closes)
+        idle, closing = (
+            hlo.work(compiled, closing=x, trips=trips) for x in (False, closes)
+        )
         pairs = zip(idle, closing, strict=True)
         total = hlo.Work(*((calls - 1) * a + b for a, b in pairs))
         return Cost(

@@ -1,4 +1,4 @@
-"""Times the one-call, many-calls and `trim` tables, and checks their gradients."""
+"""Times the one-call, many-calls, `trim` and tiles tables, and checks gradients."""
 
 import argparse
 import concurrent.futures

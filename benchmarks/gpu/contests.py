@@ -1,5 +1,6 @@
 """What is timed: the compiled tables' own programs, on random weights and tokens."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import harness, padded
+from benchmarks import harness, logits, padded
 from benchmarks.accelerators import many_calls, one_call
 from benchmarks.accelerators.decoder import Decoder
 from benchmarks.accelerators.many_calls import EVERY
@@ -23,12 +24,13 @@ TINY = Decoder(
     length=8,
     dtype="float32",
 )
+TINY_HEAD = dataclasses.replace(TINY, vocabulary=160)
 
 
 def in_one_call(model):
     rows = one_call.MICROBATCHES
     entries = {
-        name: one_program(make(model, 1), model, rows)
+        name: one_program(make(model, 1), model, model.batch(rows))
         for name, make in one_call.CONTESTANTS.items()
     }
     # Unequal, so that a mean of means fails the check.
@@ -95,4 +97,7 @@ def tables(decoder):
             )
             for row, work in padded.WORKLOADS.items()
         },
+        "tiles": logits.contests(TINY_HEAD, 2, 1, ROUNDS, tile_size=4)
+        if decoder is TINY
+        else logits.contests(logits.GEMMA, one_call.MICROBATCHES, 1, ROUNDS),
     }

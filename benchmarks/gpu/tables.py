@@ -1,6 +1,6 @@
 """The manual's tables, from the contents of a results file."""
 
-from benchmarks import harness, padded
+from benchmarks import harness, logits, padded
 from benchmarks.harness import gib, ms, times
 
 PEER = "`optax.microbatch`"
@@ -19,6 +19,7 @@ TITLES = {
         {"jaccum": "jaccum", "optax": "`MultiSteps`", "unsplit": "Unsplit"},
     ),
     "trim": ("Lengths", padded.TITLES),
+    "tiles": ("Logits", logits.TITLES),
 }
 
 

@@ -10,7 +10,7 @@ import jax
 from jaccum._base import checks, mapped
 from jaccum._base.types import AxisName, Fun, Leaf, Prefix, PyTree
 from jaccum._call import results
-from jaccum._call.settings import Argument, Settings
+from jaccum._call.settings import Argument, Settings, TileSize
 from jaccum._call.trim import Trim
 from jaccum._core.rules import ReduceOp
 
@@ -70,6 +70,7 @@ def _settings(
 ) -> Settings:
     if microbatch_size is not None:
         microbatch_size = checks.size("microbatch_size", microbatch_size)
+    options["tile_size"] = _tile_size(options["tile_size"], options["optimize"])
     batch, keys = _as_tuple(batch_argnums), _as_tuple(key_argnums)
     state, first = options.get("state_argnum"), int(options.get("has_loss", False))
     named = [*batch, *keys, *([] if state is None else [state])]
@@ -88,6 +89,16 @@ def _settings(
             options["trim"] = dataclasses.replace(trim, axes=(trim.axes,))
     axes = mapped.as_axes(axis_name)
     return Settings(fun, microbatch_size, batch, batch_axes, keys, axes, **options)
+
+
+def _tile_size(given: object, optimize: bool) -> TileSize:
+    if isinstance(given, str) and not _is_auto(given):
+        raise ValueError(
+            f'`tile_size` is {given!r}. Pass a number of positions, "auto" or None.'
+        )
+    if given is not None:
+        given = "auto" if _is_auto(given) else checks.size("tile_size", given)
+    return given if optimize else None
 
 
 def _check_trim(trim: object, size: int | None, options: Mapping[str, object]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from jaccum._base.types import Axes, Mask, Prefix
 from jaccum._call.trim import Trim
@@ -10,6 +10,7 @@ from jaccum._core.rules import ReduceOp
 
 Argument: TypeAlias = int | str
 """A position, or a parameter's name."""
+TileSize: TypeAlias = int | Literal["auto"] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Settings:
     key_argnums: tuple[Argument, ...]
     axes: Axes
     optimize: bool = True
+    tile_size: TileSize = "auto"
     trim: Trim | None = None
     is_declared: bool = False
     # Whether `fun` returns a loss to differentiate. The rest is for those that do.

@@ -56,6 +56,16 @@ def reads_own_writes(program: Program, outputs: Sequence[int]) -> bool:
     return not {*outer}.isdisjoint(read)
 
 
+def needed(program: Program) -> list[Equation]:
+    """The equations that make its outputs, or have an effect."""
+    used, kept = set(jaxprs.variables(program.outputs)), []
+    for eqn in reversed(program.equations):
+        if eqn.effects or not used.isdisjoint(eqn.outvars):
+            used.update(jaxprs.variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
 def silence(program: Program) -> Program:
     """Drops what no output needs, even a side effect such as `jax.debug.print`."""
     outer = {*program.constants, *program.inputs}

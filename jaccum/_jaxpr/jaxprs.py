@@ -118,6 +118,14 @@ def trace(fun: Callable[..., object], *args: object) -> tuple[Program, Structure
     return program(jaxpr), jax.tree.structure(result)
 
 
+def with_closure(whole: Program) -> tuple[Program, list[Array]]:
+    """Makes the arrays that a program closes over its first inputs, and gives them."""
+    closed = {k: x for k, x in whole.constants.items() if isinstance(x, Array)}
+    constants = {k: x for k, x in whole.constants.items() if k not in closed}
+    own = whole._replace(inputs=[*closed, *whole.inputs], constants=constants)
+    return own, list(closed.values())
+
+
 def is_literal(atom: Hashable) -> bool:
     return hasattr(atom, "val")
 

@@ -86,12 +86,18 @@ class Backward:
         result: The types of `fun`'s result.
         grads: The types of the gradients, in the order of the targets.
         program: The backward pass, from `arguments` to the gradients' leaves.
+        tiles: The loops over tiles in the two passes.
     """
 
     def __init__(self, model: Model, shape: Shape, targets: Targets) -> None:
         both = functools.partial(_value_and_pullback, targets, shape)
         cotangents = targets.of(model.variants[shape].traced.types())
-        whole = model.differentiate(shape, both, cotangents)
+        variant = model.variants[shape]
+        active = [at for at, i in enumerate(variant.positions) if i in targets.shared]
+        active += [len(variant.positions) + i for i in targets.rows]
+        whole, self.tiles = model.with_tiles(
+            shape, active, lambda x: x.differentiate(shape, both, cotangents)
+        )
         self.result, self.grads = whole.types()
         self._targets, self._cotangents = targets, targets.of(self.result)
         self._result, self._grads = whole.structure.children()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from jaccum._base.types import Axes
 from jaccum._call.call import Inputs
 from jaccum._call.replicas import Replicas
+from jaccum._call.settings import TileSize
 from jaccum._jaxpr.jaxprs import Program
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.results import Result
@@ -31,6 +32,7 @@ class Loop:
     plan: Plan
     replicas: Replicas
     optimize: bool
+    tile_size: TileSize
     own_axes: Axes = ()
     reads_rules: bool = False
     can_retrace: bool = False

@@ -39,6 +39,7 @@ from jaccum._loop.results import Output
 from jaccum._loop.summing import product
 from jaccum._loop.tallies import Running, Tally, Values
 from jaccum._rows import slices
+from jaccum._tiles import skipping
 
 
 def evaluate(loop: Loop, own_backward: bool = True) -> PyTree:
@@ -105,7 +106,7 @@ class _Differentiable:
     twinned: list[int]
 
     def tallies(self, plan: Plan) -> list[Tally]:
-        types = self.model.forward[plan.shapes[0]].types()
+        types = self.model.forward[plan.shapes[0]][0].types()
         return [Tally.of(x, plan) for x in types.outputs]
 
     def _for_model(self, inputs: Inputs) -> Inputs:
@@ -116,7 +117,11 @@ class _Differentiable:
         def run(
             inputs: Inputs, shape: Shape, _: object
         ) -> tuple[list[Output], list[Array]]:
-            return self.model.forward[shape](inputs).outputs, []
+            (traced, tiles), axes = (
+                self.model.forward[shape],
+                self.model.view.lockstep_axes,
+            )
+            return skipping.run(tiles, axes, lambda: traced(inputs).outputs), []
 
         return forward.totals(
             plan, self._for_model(inputs), run, self.tallies(plan), []
@@ -217,7 +222,9 @@ class _Differentiable:
             return add(sums, passes[shape], saved, seeded, weight, number)
 
         start = [way.start(x) for way, x in zip(ways, types, strict=True)]
-        sums = zip(ways, fold.fold(plan, step, start), strict=True)
+        tiles = {shape: x.tiles for shape, x in passes.items()}
+        own = fold.with_skipping(step, tiles, model.view)
+        sums = zip(ways, fold.fold(plan, own, start), strict=True)
         return [way.finish(total, jnp.ones(())) for way, total in sums]
 
 

@@ -14,11 +14,14 @@ from jax.core import ShapedArray, Tracer
 from jaccum._base import arrays
 from jaccum._base.types import Axes
 from jaccum._call.call import Inputs
+from jaccum._call.settings import TileSize
 from jaccum._jaxpr import casts, effects, jaxprs
 from jaccum._jaxpr.jaxprs import Program
+from jaccum._loop import tiling
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.results import Result
 from jaccum._loop.views import View
+from jaccum._tiles.loops import Tiles
 
 _T = TypeVar("_T")
 Apply = Callable[[Shape, Inputs, Collection[int]], Result]
@@ -86,6 +89,7 @@ class Model:
     shared: list[ShapedArray]
     casts: dict[int, set[str]]
     call_again: Apply | None
+    tile_size: TileSize
 
     @property
     def full(self) -> Variant:
@@ -129,6 +133,30 @@ class Model:
         given = self.variants[shape].types._replace(shared=shared, narrow=narrow)
         return Traced(*self.view.derive(fun, given, *types))
 
+    def with_tiles(
+        self,
+        shape: Shape,
+        active: Collection[int],
+        derive: Callable[["Model"], Traced[_T]],
+    ) -> tuple[Traced[_T], list[Tiles]]:
+        """`derive(self)`, with the logits in tiles where that applies, and their loops.
+
+        `active` has the positions of the program's inputs that get gradients.
+        """
+        variant = self.variants[shape]
+
+        def of(program: Program) -> Traced[_T]:
+            if program is variant.traced.program:
+                return derive(self)
+            own = variant._replace(traced=Traced(program, variant.traced.structure))
+            return derive(
+                dataclasses.replace(self, variants={shape: own}, call_again=None)
+            )
+
+        return tiling.apply(
+            variant.traced.program, active, self.tile_size, self.view, of
+        )
+
     def differentiate(
         self, shape: Shape, fun: Callable[..., _T], *types: object
     ) -> Traced[_T]:
@@ -148,11 +176,15 @@ class Model:
         return self.derive(shape, functools.partial(fun, self.call_again), *types)
 
     @functools.cached_property
-    def forward(self) -> dict[Shape, Traced[Result]]:
-        """`result = forward[shape](inputs)`."""
+    def forward(self) -> dict[Shape, tuple[Traced[Result], list[Tiles]]]:
+        """For each shape, `result = traced(inputs)` and its loops over tiles."""
+
+        def derive(shape: Shape, model: Model) -> Traced[Result]:
+            return model.derive(shape, functools.partial(model.apply, shape))
+
         return {
-            shape: self.derive(shape, functools.partial(self.apply, shape))
-            for shape in self.variants
+            x: self.with_tiles(x, (), functools.partial(derive, x))
+            for x in self.variants
         }
 
     def uses_axes(self, axes: Axes) -> bool:

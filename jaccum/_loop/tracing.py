@@ -14,8 +14,7 @@ from jax.core import ShapedArray
 
 from jaccum._base import arrays
 from jaccum._call.call import Inputs
-from jaccum._jaxpr import casts
-from jaccum._jaxpr.jaxprs import Program
+from jaccum._jaxpr import casts, jaxprs
 from jaccum._loop import results
 from jaccum._loop.loop import Loop
 from jaccum._loop.model import Model, Traced, Variant
@@ -64,7 +63,7 @@ class Tracing:
                     found.setdefault(i, set()).update(dtypes)
         shared = list(map(self._view.type_of, self.inputs.shared))
         again = self._call_again if self._loop.can_retrace else None
-        return Model(self._view, variants, shared, found, again)
+        return Model(self._view, variants, shared, found, again, self._loop.tile_size)
 
     def _call_again(self, shape: Shape, inputs: Inputs, _: Collection[int]) -> Result:
         return self._body(shape, inputs)
@@ -78,14 +77,8 @@ class Tracing:
         program, structure = self._view.trace(
             functools.partial(self._body, shape), types
         )
-        closed = {k: x for k, x in program.constants.items() if isinstance(x, Array)}
-        program = Program(
-            [*closed, *program.inputs],
-            program.equations,
-            program.outputs,
-            {k: x for k, x in program.constants.items() if k not in closed},
-        )
-        positions = [*map(self._share, closed.values()), *range(self._given)]
+        program, closed = jaxprs.with_closure(program)
+        positions = [*map(self._share, closed), *range(self._given)]
         return Variant(Traced(program, structure), positions, types)
 
     def _share(self, x: Array) -> int:

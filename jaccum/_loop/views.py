@@ -6,6 +6,7 @@ in a sharding cannot. It is traced on the whole mesh, and its programs are retyp
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import jax
 from jax.core import ShapedArray
@@ -16,6 +17,8 @@ from jaccum._base.types import Axes, Shaped
 from jaccum._call.replicas import Replicas
 from jaccum._jaxpr import jaxprs, localize
 from jaccum._jaxpr.jaxprs import Jaxpr, Program
+
+_T = TypeVar("_T")
 
 
 class MapsAxis(ValueError):
@@ -47,6 +50,11 @@ class View:
         """Whether the compiler spreads a replica's work, and puts collectives in it."""
         mesh = self.local_mesh
         return any(mesh.shape[a] > 1 for a in (*mesh.auto_axes, *mesh.explicit_axes))
+
+    @property
+    def lockstep_axes(self) -> Axes:
+        """The axes whose replicas would hang, if one of them made fewer trips."""
+        return self.local_mesh.manual_axes if self.has_compiler_axes else ()
 
     def _retype(
         self,
@@ -99,6 +107,12 @@ class View:
         if self.trace_mesh is None and localize.names_axes(program, self.axes):
             raise ValueError("A sharding names a Manual axis.")
         return jaxpr, result
+
+    def call(self, fun: Callable[[], _T]) -> _T:
+        """Calls `fun`, which traces parts of the model, where the model was traced."""
+        results: list[_T] = []
+        self._jaxpr(lambda: results.append(fun()))
+        return results[0]
 
     def trace(
         self, fun: Callable[..., object], *types: object

@@ -94,7 +94,7 @@ def total_weights(
     def run(
         inputs: Inputs, shape: Shape, old: list[Total]
     ) -> tuple[list[Output], list[Total]]:
-        traced = replica.model.forward[shape]
+        traced, _ = replica.model.forward[shape]
         quiet = Traced[Result](effects.silence(traced.program), traced.structure)
         result = quiet(inputs._replace(state=keeper.read(old)))
         new = keeper.write(old, result.state, shape.rows)

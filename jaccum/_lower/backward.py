@@ -13,9 +13,9 @@ from jax.core import ShapedArray
 
 from jaccum._base import arrays, mapped
 from jaccum._base.types import PyTree
-from jaccum._jaxpr import effects, jaxprs, lookups, primitives
+from jaccum._jaxpr import effects, jaxprs, lookups
 from jaccum._lower.passes import Passes
-from jaccum._partition import graph, replay
+from jaccum._partition import graph, replay, zeros
 from jaccum._partition.graph import Node, Value
 from jaccum._partition.replay import Values
 from jaccum._rows.slices import Gradient
@@ -81,7 +81,7 @@ def pull_back(
     )
     return {
         **{looked_up[name]: x for name, x in by_name.items() if x.indices.size},
-        **{x: grad for x, grad, own in found if not _is_zero(own, makers)},
+        **{x: grad for x, grad, own in found if not zeros.is_constant(own, makers)},
     }
 
 
@@ -111,9 +111,3 @@ def _type(passes: Passes, x: Value, checked: frozenset[object]) -> ShapedArray:
     return x.aval.update(
         shape=tuple(shape), manual_axis_type=kind.update(varying=kind.varying | checked)
     )
-
-
-def _is_zero(x: Value, makers: Mapping[Value, Node]) -> bool:
-    while x in makers and primitives.spreads(makers[x].eqn):
-        x = makers[x].inputs[0]
-    return x.number == 0

@@ -41,6 +41,7 @@ def loop(call: Call, params: Sequence[Parameter] = ()) -> Loop:
         plan,
         call.replicas,
         settings.optimize,
+        settings.tile_size,
         reads_rules=settings.optimize,
         # A new call would hide what `microbatch` differentiates in `fun`'s closure.
         can_retrace=settings.has_loss,

@@ -155,7 +155,7 @@ def evaluate(call: Call) -> PyTree:
         return mapping.evaluate(declared.loop(call))
     is_whole = not (is_split(call) or call.replicas.bound)
     if is_whole or (found := _read(call, None, False, False)) is None:
-        return reading.run_whole(call, call.inputs)
+        return unsplit.evaluate(call)
     replicas.refuse_meetings(found)
     savings.warn_of_losses(found)
     passes = Passes(found)

@@ -106,6 +106,7 @@ class StageLoop:
             plan,
             replicas,
             call.settings.optimize,
+            call.settings.tile_size,
             own_axes=self.reading.own_axes,
             reads_rules=bool(self.reading.regions),
             **options,

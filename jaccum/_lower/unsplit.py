@@ -12,20 +12,41 @@ from jaccum._base.types import PyTree
 from jaccum._call import results
 from jaccum._call.call import Call, Inputs
 from jaccum._core.loss import Loss, is_loss, is_weightless
+from jaccum._jaxpr import jaxprs
+from jaccum._loop import tiling
 from jaccum._loop.gradient import Others
 from jaccum._loop.loop import Loop
+from jaccum._loop.model import Traced
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.results import Result, output
+from jaccum._loop.views import View
 from jaccum._lower import empty_rows, parameters, reading
 from jaccum._lower.sums import Sums
 from jaccum._partition import arrange
 from jaccum._partition.graph import Value
+from jaccum._tiles import skipping
 
 
 def _is_empty(term: Loss) -> Array:
     """A sum counts whatever it weighs, unless it is the NaN of an empty batch."""
     counts = jnp.isfinite(term.value) & (term.reduction == "sum")
     return is_weightless(jnp.float32(term.weight), term.reduction) & ~counts
+
+
+def evaluate(call: Call) -> PyTree:
+    """What `fun` returns. JAX differentiates it as it is, unless it has tiles."""
+
+    def hidden() -> object:
+        return jit.hide(reading.run_whole(call, call.inputs), checks.is_array)
+
+    program, structure = jaxprs.trace(hidden)
+    program, args = jaxprs.with_closure(program)
+    view = View(call.replicas.mesh)
+
+    traced, tiles = tiling.apply(
+        program, (), call.settings.tile_size, view, lambda x: Traced(x, structure)
+    )
+    return jit.reveal(skipping.run(tiles, view.lockstep_axes, lambda: traced(args)))
 
 
 def add(call: Call, sums: Sums) -> PyTree:
@@ -68,6 +89,7 @@ def add(call: Call, sums: Sums) -> PyTree:
         Plan(1, call.num_rows, call.num_rows, tuple(call.row_axes)),
         replicas,
         settings.optimize,
+        settings.tile_size,
         can_retrace=True,
         state_rules=[None] * len(call.inputs.state),
         transform=settings.transform

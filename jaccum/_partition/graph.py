@@ -209,11 +209,17 @@ class Graph(NamedTuple):
 
 
 def build(
-    program: Program, callers: tuple[Equation, ...] = (), regions: bool = True
+    program: Program,
+    callers: tuple[Equation, ...] = (),
+    regions: bool = True,
+    opens: Callable[[Equation], bool] = jaxprs.is_call,
 ) -> Graph:
-    """Lays out `program`. Without `regions`, code inside `rowwise` is read too."""
+    """Lays out `program`, and inlines the calls that it `opens`.
+
+    Without `regions`, code inside `rowwise` is read too.
+    """
     inputs, nodes = [Value(x.aval) for x in program.inputs], []
-    outputs = _inline(program, inputs, callers, nodes, regions)
+    outputs = _inline(program, inputs, callers, nodes, regions, opens)
     return Graph(inputs, _group(nodes, outputs) if regions else nodes, outputs)
 
 
@@ -223,6 +229,7 @@ def _inline(
     callers: tuple[Equation, ...],
     nodes: list[Node],
     regions: bool,
+    opens: Callable[[Equation], bool],
 ) -> list[Value]:
     env = {k: Value(k.aval, x) for k, x in program.constants.items()}
     env.update(zip(program.inputs, inputs, strict=True))
@@ -233,10 +240,10 @@ def _inline(
     for eqn in program.equations:
         operands, path = list(map(read, eqn.invars)), (*callers, eqn)
         name, unread = jaxprs.name(eqn), regions and _is_unread(path)
-        if jaxprs.is_call(eqn) and not unread:
-            outputs = _inline(jaxprs.body(eqn), operands, path, nodes, regions)
+        if opens(eqn) and not unread:
+            outputs = _inline(jaxprs.body(eqn), operands, path, nodes, regions, opens)
         elif not unread and (called := high_level.as_call(eqn)):
-            outputs = _inline(called, operands, path, nodes, regions)
+            outputs = _inline(called, operands, path, nodes, regions, opens)
         else:
             outputs = [Value(x.aval) for x in eqn.outvars]
             node = Node(name, path, operands, outputs)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 
@@ -32,10 +33,19 @@ def _positions(node: Node, rows: Rows) -> frozenset[int]:
         last = params["dimension"] == len(out.shape) - 1 != rows.axis
         starts = itertools.accumulate((x.shape[-1] for x in node.operands), initial=0)
         pairs = zip(starts, node.operands, strict=False)
-        return frozenset(i for i, x in pairs if last and x.fact.positions == EVERY)
+        return frozenset(i + k for i, x in pairs if last for k in _columns(x))
+    if node.name == "slice" and not params["strides"]:
+        (x,), start = node.operands, params["start_indices"][-1]
+        is_whole = x.shape[:-1] == out.shape[:-1] and rows.axis < len(x.shape) - 1
+        own = {k - start for k in _columns(x) if is_whole}
+        return frozenset(own.intersection(range(out.shape[-1])))
     if node.name in _KEEP and node.operands[0].fact.positions == EVERY:
         return EVERY if _keeps_axis(node, node.operands[0], rows) else frozenset()
     return frozenset()
+
+
+def _columns(x: Value) -> Iterable[int]:
+    return range(x.shape[-1]) if x.fact.positions == EVERY else x.fact.positions
 
 
 def _keeps_axis(node: Node, x: Value, rows: Rows) -> bool:

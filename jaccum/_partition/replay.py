@@ -517,8 +517,9 @@ def _count_locally(indices: Array, like: Value, column: int) -> Array:
     """Puts each row's position in the microbatch into one column of `indices`."""
     assert like.fact.rows is not None
     sharding = arrays.explicit_sharding(indices)
-    own, columns = (
-        lax.broadcasted_iota(indices.dtype, indices.shape, axis, out_sharding=sharding)
-        for axis in (like.fact.rows.axis, indices.ndim - 1)
+    shape, last = (*indices.shape[:-1], 1), indices.ndim - 1
+    own = lax.broadcasted_iota(
+        indices.dtype, shape, like.fact.rows.axis, out_sharding=sharding
     )
-    return jnp.where(columns == column, own, indices)
+    parts = indices[..., :column], own, indices[..., column + 1 :]
+    return jnp.concatenate([x for x in parts if x.shape[last]], last)

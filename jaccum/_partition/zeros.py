@@ -1,13 +1,20 @@
 """What is zero, with a zero derivative, in a microbatch whose masks are all zero."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaccum._core import rules
-from jaccum._jaxpr import flow, jaxprs
+from jaccum._jaxpr import flow, jaxprs, primitives
 from jaccum._partition import layouts
 from jaccum._partition.counts import Counts
 from jaccum._partition.graph import COPY, Graph, Node, Value
+
+
+def is_constant(x: Value, makers: Mapping[Value, Node]) -> bool:
+    """Whether `x` is the number 0, or an array that is filled with it."""
+    while x in makers and primitives.spreads(makers[x].eqn):
+        x = makers[x].inputs[0]
+    return x.number == 0
 
 
 def find(nodes: Sequence[Node], masks: Sequence[Value], counts: Counts) -> set[Value]:
@@ -19,12 +26,14 @@ def find(nodes: Sequence[Node], masks: Sequence[Value], counts: Counts) -> set[V
         return is_like and counts.key(x) in keys
 
     zero.update(x for node in nodes for x in filter(is_mask, node.inputs))
-    return _Zeros(zero).run(nodes)
+    return Zeros(zero).run(nodes)
 
 
-class _Zeros:
-    def __init__(self, zero: set[Value]) -> None:
-        self._zero, self._true = zero, set[Value]()
+class Zeros:
+    """Follows values that are all `zero`, or all `true`, through some nodes."""
+
+    def __init__(self, zero: set[Value], true: Iterable[Value] = ()) -> None:
+        self._zero, self._true = zero, {*true}
 
     def _is_zero(self, x: Value) -> bool:
         return x in self._zero or x.number == 0
@@ -83,5 +92,5 @@ def _body(body: Graph, given: Sequence[bool]) -> list[bool]:
     if not any(given):
         return [False] * len(body.outputs)
     inputs = {x for x, on in zip(body.inputs, given, strict=True) if on}
-    zero = _Zeros(inputs).run(body.nodes)
+    zero = Zeros(inputs).run(body.nodes)
     return [x in zero or x.number == 0 for x in body.outputs]
