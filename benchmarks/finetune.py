@@ -27,8 +27,8 @@ NORM = optax.GradientTransformation(
 def contestants(loss, tx, size):
     """By name, a `step((params, state), batch)`. The unsplit batch's is the first."""
 
-    def ours(trim):
-        step = jaccum.train_step(loss, tx, microbatch_size=size, trim=trim)
+    def ours(**options):
+        step = jaccum.train_step(loss, tx, microbatch_size=size, **options)
         return lambda carry, batch: step(*carry, batch)[:2]
 
     def plain(grad_fn):
@@ -37,14 +37,19 @@ def contestants(loss, tx, size):
     def whole(weights, batch):
         return jax.grad(loss)(weights, batch)
 
-    mean = optax.microbatching.AccumulationType.MEAN
+    def summed(weights, batch):
+        return jax.grad(lambda x: loss(x, batch) * batch["answers"].sum())(weights)
+
+    def peer(weights, batch):
+        total = optax.microbatch(summed, 1, size)(weights, batch)
+        return optax.tree.scale(1 / batch["answers"].sum(), total)
+
     return {
         "Unsplit": plain(whole),
-        "`train_step` with `trim`": ours(finetune.TRIM),
-        "`train_step` without": ours(None),
-        "`optax.microbatch`, a mean of means": plain(
-            optax.microbatch(whole, 1, size, mean)
-        ),
+        "`train_step` with `trim`": ours(trim=finetune.TRIM),
+        "Without `trim`": ours(),
+        "Without tiles too": ours(tile_size=None),
+        "`optax.microbatch`, summed and divided": plain(peer),
     }
 
 
@@ -78,9 +83,8 @@ def main(argv=None):
     args = finetune.make_parser().parse_args(argv)
     harness.print_machine()
     weights, config, tokenizer = finetune.load_model(args.model)
-    text = args.text and args.text.read_text("utf-8-sig")
-    paragraphs = finetune.tokenize(text, tokenizer, args.length)
-    batch = tuple(x[: args.batch_size] for x in paragraphs)
+    data = finetune.tokenize(finetune.read_pairs(args.text), tokenizer, args.length)
+    batch = finetune.take(data, slice(args.batch_size))
     loss = functools.partial(finetune.loss_fn, num_heads=config["n_head"])
     tx = optax.chain(NORM, finetune.make_optimizer(args.learning_rate))
     funs = contestants(loss, tx, args.microbatch_size)
@@ -88,7 +92,8 @@ def main(argv=None):
         ["One update", "Gradient error", "Peak memory", "Time", "Compiling"],
         rows(funs, (weights, tx.init(weights)), batch),
     )
-    print(f"Real tokens are {batch[1].mean():.0%} of the batch.")
+    real, answers = (batch[x].mean() for x in ("real", "answers"))
+    print(f"Real tokens are {real:.0%} of the batch, and answers {answers:.0%}.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.contest import Contest, one_program
 # The width, depth and vocabulary of two public models, on one row of 4,096 tokens.
 GEMMA = Decoder(width=640, hidden=2048, depth=18, vocabulary=262_144, length=4096)
 QWEN = Decoder(width=1024, hidden=3072, depth=28, vocabulary=151_936, length=4096)
-SMALL = Decoder(width=128, hidden=256, depth=2, vocabulary=2**19, length=2048)
+SMALL = Decoder(width=128, hidden=256, depth=2, vocabulary=2**17, length=4096)
 GSM8K = "GSM8K with `trim`, a third of each row a prompt"
 TITLES = {"jaccum": "Tiles", "untiled": "Without", "optax": "`optax.microbatch`"}
 

@@ -1,4 +1,4 @@
-"""Pairs of a query and the passage that it should retrieve."""
+"""Pairs of texts: a query and its passage, or a prompt and its answer."""
 
 import ast
 import pathlib
@@ -20,6 +20,20 @@ def from_tsv(path):
 
 def from_standard_library():
     """The first sentence of each function's docstring, and the function's name."""
+    for names, node, text in _documented_functions():
+        sentence = " ".join(re.split(r"\.\s|\n\n", text)[0].split())
+        if node.name not in sentence:  # That would give the answer away.
+            yield sentence, ".".join([*names, node.name])
+
+
+def code_and_docstrings():
+    """Each function's code, and the first paragraph of its docstring."""
+    for _, node, text in _documented_functions():
+        del node.body[0]
+        yield f"{ast.unparse(node)} Docstring:", text.split("\n\n")[0]
+
+
+def _documented_functions():
     root = pathlib.Path(sysconfig.get_path("stdlib"))
     for path in sorted([*root.glob("*.py"), *root.glob("*/*.py")]):
         module = path.relative_to(root).with_suffix("").parts
@@ -33,9 +47,7 @@ def _documented(scope, names):
         if isinstance(node, ast.ClassDef):
             yield from _documented(node, [*names, node.name])
         elif isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
-            sentence = " ".join(re.split(r"\.\s|\n\n", text)[0].split())
-            if node.name not in sentence:  # That would give the answer away.
-                yield sentence, ".".join([*names, node.name])
+            yield names, node, text
 
 
 def distinct(pairs):

@@ -37,7 +37,9 @@ def test_the_quickstart_learns_and_matches_big_batches():
 
 
 def test_fine_tuning_learns_and_resumes_exactly(tmp_path):
-    text = "\n\n".join("the quick brown fox "[: 3 + i % 17] + str(i) for i in range(40))
+    text = "\n\n".join(
+        f"{i}\t" + "the quick brown fox"[: 3 + i % 17] for i in range(40)
+    )
     (tmp_path / "text.txt").write_text(text)
     weights = gpt2.random_weights(vocabulary=256, width=16, layers=1, positions=16)
     saved = {f"transformer.{name}": np.asarray(x) for name, x in weights.items()}
@@ -54,6 +56,20 @@ def test_fine_tuning_learns_and_resumes_exactly(tmp_path):
     support.assert_same(resumed, unbroken)
     *_, padded = run("--steps=8", "--no-trim")
     assert after == pytest.approx(padded, rel=1e-4)
+
+
+def test_only_the_answers_count(tmp_path):
+    text = "ab\tcd\n\nabc\n\nabcdabcd\tdd"
+    (tmp_path / "text.txt").write_text(text)
+    save_model(tmp_path, {}, text + " ")
+    _, _, tokenizer = finetune.load_model(str(tmp_path))
+    data = finetune.tokenize(finetune.read_pairs(tmp_path / "text.txt"), tokenizer, 6)
+    rows = zip(data["real"].sum(1), data["answers"].tolist(), strict=True)
+    assert sorted(rows) == [
+        (2, [1, 1, 0, 0, 0, 0]),
+        (4, [0, 1, 1, 1, 0, 0]),
+        (6, [0, 0, 0, 1, 1, 1]),
+    ]
 
 
 @pytest.fixture
