@@ -12,7 +12,8 @@ def _on_a_gpu(results):
         ("`value_and_grad`, scanned and checkpointed layers", "one-call", CHECKPOINTED),
         ("The same, 4 unrolled layers", "one-call", "Unrolled"),
         ("`train_step` over `accumulate`, scanned layers", "many-calls", WINDOW),
-        ("`trim`, GSM8K padded to 512 tokens", "trim", "GSM8K"),
+        ("Skipping padding: maths problems padded to 512 tokens", "trim", "GSM8K"),
+        ("Three quarters of each row is a prompt", "tiles", "A quarter count"),
     ]:
         found = results["tables"].get(table, {}).get(row, {})
         if over_optax := speed_up(found, "optax"):
@@ -32,23 +33,33 @@ def markdown(page, results=None):
         return what, cells["jaccum / optax"], harness.times(share)
 
     trim = row("trim", "Speed-up over optax")
+    tiles = row("tiles", "A quarter count")
     timed = {
-        "`trim`, GSM8K's lengths padded to 512, one small layer": trim["GSM8K"],
-        "`trim`, instructions padded to 1,024, the same": trim["Instructions"],
-        "`value_and_grad`, no padding, 5M parameters": row("microbatch", "Transformer")[
+        "Skipping padding: maths problems padded to 512 tokens": trim["GSM8K"],
+        "Skipping padding: instructions padded to 1,024": trim["Instructions"],
+        "Three quarters of each row is a prompt": tiles["Speed-up over optax"],
+        "A transformer with nothing to skip": row("microbatch", "Transformer")[
             "Speed-up"
         ],
-        "`accumulate`, AdamW's update alone": row("optimizer", "AdamW")["Speed-up"],
+        "AdamW alone, once in 8 calls": row("optimizer", "AdamW")["Speed-up"],
     }
+    gemma = row("h100-tiles", "Gemma-3-270M's")
     costs = [
-        compiled("Scanned, checkpointed layers", "one-call", CHECKPOINTED),
-        compiled("Scanned layers", "one-call", "Scanned"),
-        compiled("4 unrolled layers", "one-call", "Unrolled"),
+        (
+            "Gemma-3-270M's sizes, on 4,096 tokens",
+            gemma["Memory / optax's"],
+            gemma["Bytes / optax's"],
+        ),
+        compiled(
+            "888M parameters, scanned and checkpointed layers", "one-call", CHECKPOINTED
+        ),
+        compiled("The same without checkpoints", "one-call", "Scanned"),
+        compiled("4 of those layers, unrolled", "one-call", "Unrolled"),
     ]
-    about = "A decoder's gradient, compiled for an H100 and not timed"
+    about = "A language model's gradient, compiled for an H100 and not timed"
     tables = [
-        (["Timed on a CPU", "Speed over optax's"], timed.items()),
-        ([about, "Temporaries over optax's", "Bytes moved over optax's"], costs),
+        (["Small models, timed on a CPU", "Speed over optax's"], timed.items()),
+        ([about, "Working memory over optax's", "Memory traffic over optax's"], costs),
     ]
     if results and (rows := list(_on_a_gpu(results))):
         about = f"A decoder, timed on an {results['device']}"

@@ -1,4 +1,4 @@
-"""Time against peak memory, drawn from a table of the benchmarks' page."""
+"""The plots, drawn from the tables of the benchmarks' page."""
 
 from matplotlib import ticker
 from matplotlib.figure import Figure
@@ -41,4 +41,28 @@ def draw(page, path):
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.legend(loc="lower left", fontsize="small")
+    figure.savefig(path, dpi=100)
+
+
+def draw_lengths(page, path):
+    if not (rows := pages.read(page, "h100-lengths")):
+        raise LookupError(f"{page} has no table in h100-lengths: measure it first.")
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    lines = [
+        ("jaccum", "o-C0"),
+        ("jaccum, tile_size=None", "^--C2"),
+        ("optax.microbatch", "s-C1"),
+    ]
+    for row, (label, style) in zip(rows, lines, strict=True):
+        points = sorted((int(k), float(x)) for k, x in row.items() if k.isdigit())
+        axes.plot(*zip(*points, strict=True), style, label=label)
+        axes.set_xticks([length for length, _ in points])
+    axes.set(
+        title="One gradient at Gemma-3-270M's sizes, compiled for an H100",
+        xlabel="tokens in a row, with one row a microbatch",
+        ylabel="memory beside weights and gradient (GiB)",
+    )
+    axes.set_ylim(bottom=0)
+    axes.legend(loc="upper left")
     figure.savefig(path, dpi=100)

@@ -1,4 +1,4 @@
-"""Runs benchmarks, and rewrites their tables, the plot and the README's figures."""
+"""Runs benchmarks, and rewrites their tables, the plots and the README's figures."""
 
 import argparse
 import json
@@ -22,26 +22,22 @@ COMPILED = {
         "stages",
         "trim",
         "tiles",
+        "lengths",
         "meshes",
-        "fit",
     ],
     "v5p": ["one-call", "many-calls", "meshes"],
 }
 TIMED = [
     "trim",
     "tiles",
-    "padding",
     "optimizer",
     "replicas",
-    "blocking",
     "microbatch",
     "sizes",
     "auto",
     "stages",
-    "encoder",
     "sparse",
     "tracing",
-    "calls",
     "finetune",
 ]
 # Whose Python runs a section, the module and its arguments, and the environment.
@@ -67,10 +63,11 @@ def read_results(path):
 
 
 def rewrite(page, readme, results):
-    """Writes what is not measured here: a GPU's tables, the plot and the headline."""
+    """Writes what is not measured here: a GPU's tables, the plots and the headline."""
     pages.write(page, "gpu", tables.markdown(results) if results else NO_GPU)
     try:
         plot.draw(page, page.with_suffix(".png"))
+        plot.draw_lengths(page, page.with_name("memory.png"))
         pages.write(readme, "headline", headline.markdown(page, results))
     except LookupError as error:
         print(f"The README's figures are as they were. {error}", file=sys.stderr)

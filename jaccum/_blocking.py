@@ -59,8 +59,16 @@ def _new_taker(num_required: int, timeout: float | None) -> _Taker:
 class ConditionalAccumulator:
     """An accumulator for threads, whose `take_grad` waits for enough fresh gradients.
 
-    Every method is safe from any thread. A call that Ctrl-C interrupts has taken effect
-    wholly or not at all, and loses nothing. As a context manager, it closes on exit.
+    Every method is safe from any thread. As a context manager, it closes on exit.
+
+    - Of several threads that wait, the first is served first. It gets all the gradients
+      there are, from the `apply_grad` that completes its count.
+    - A timeout or a wrong shape is an error in that thread. The gradients stay.
+    - A call that Ctrl-C interrupts has taken effect wholly or not at all. Gradients
+      about to be returned go back in, and the step stays advanced. To keep signals from
+      the sum, the main thread's calls run on a thread named `jaccum`.
+    - After `close()`, waiting threads, and later calls that would change something, get
+      `AccumulatorClosedError`.
 
     Args:
         params: A tree of arrays or `ShapeDtypeStruct`s. The sum lives where they do.

@@ -1,5 +1,6 @@
 """One table for each section. `chosen` says which rows and contestants to compile."""
 
+import dataclasses
 import functools
 import re
 import time
@@ -179,14 +180,13 @@ def tiles_table(target, decoder, chosen):
         )
 
     wanted = (*chosen.contestants, *["untiled"] * ("jaccum" in chosen.contestants))
-    others = ["Without", "optax", "Tiles / optax"]
     table(
         [
             "Sizes",
             f"{target.quantity}: tiles",
-            *others,
+            *("Without", "optax", "Bytes / optax's"),
             "Temporaries (GiB): tiles",
-            *others,
+            *("Without", "optax", "Memory / optax's"),
             "Compiling: tiles / without",
         ],
         (
@@ -194,6 +194,27 @@ def tiles_table(target, decoder, chosen):
             for x in chosen._replace(contestants=wanted).costs(
                 cost, models, logits.TITLES
             )
+        ),
+    )
+
+
+def lengths_table(target, decoder, _):
+    model = logits.GEMMA if decoder is FULL else logits.SMALL
+    lengths = 1024, 2048, 4096, 8192
+
+    def cell(contestant, length):
+        own = dataclasses.replace(model, length=length)
+        arguments = target.on_one_device(
+            (own.params(), own.batch(one_call.MICROBATCHES))
+        )
+        lowered = jax.jit(logits.contestants(own, 1)[contestant]).lower(*arguments)
+        return _in_gib(hlo.temporaries(lowered.compile()))
+
+    table(
+        ["Temporaries (GiB) by length", *map(str, lengths)],
+        (
+            [title, *(cell(name, n) for n in lengths)]
+            for name, title in logits.TITLES.items()
         ),
     )
 
@@ -250,6 +271,7 @@ SECTIONS = {
     "stages": stages_table,
     "trim": trim_table,
     "tiles": tiles_table,
+    "lengths": lengths_table,
     "meshes": meshes_table,
     "fit": fit_table,
 }
