@@ -244,7 +244,7 @@ class _Adder:
 
         def on_cpu() -> Array:  # Some narrow products with a wide result crash there.
             x, y = (z.astype(wide) if widens else z for z in (a, b))
-            return product(x, y, wide)
+            return (primitives.as_flat_product(eqn) or product)(x, y, wide)
 
         return lax.platform_dependent(
             cpu=on_cpu, tpu=lambda: product(a, b, wide), default=on_gpu

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaccum._base.arrays import replicate
+from jaccum._base.arrays import explicit_sharding, replicate
 from jaccum._jaxpr.jaxprs import Equation, Variable, context, name
 from jaccum._rows.slices import widen
 
@@ -129,6 +129,27 @@ def as_product(eqn: Equation) -> Product | None:
         return None
     return lambda a, b, dtype: lax.dot_general(
         a, b, preferred_element_type=dtype, **options
+    )
+
+
+def as_flat_product(eqn: Equation) -> Product | None:
+    """`as_product`, with the axes that it sums over merged into one.
+
+    XLA's CPU back end would merge them itself, by transposing both operands. That takes
+    up to 40% of a weight's gradient. `test_a_cpu_transposes_no_cotangent` notices.
+    """
+    summed, batched = eqn.params["dimension_numbers"]
+    if len(summed[0]) < 2 or batched[0] or explicit_sharding(eqn.outvars[0].aval):
+        return None
+
+    def flatten(x: Array, axes: Sequence[int]) -> Array:
+        x = jnp.moveaxis(x, axes, range(len(axes)))
+        return x.reshape(math.prod(x.shape[: len(axes)]), *x.shape[len(axes) :])
+
+    numbers = {"dimension_numbers": (((0,), (0,)), batched)}
+    product = as_product(eqn.replace(params=eqn.params | numbers))
+    return product and (
+        lambda a, b, dtype: product(*map(flatten, (a, b), summed), dtype)
     )
 
 

@@ -234,6 +234,19 @@ def test_weights_are_cast_once_unless_they_are_checkpointed(name, stacks, layers
         assert re.search(cast.format("5x7x7"), text.partition("stablehlo.while")[0])
 
 
+def test_a_cpu_transposes_no_cotangent():
+    def loss(w, x):
+        return jnp.tanh(x @ w).mean()
+
+    def transposes(grad_fn, rows):
+        args = (jax.ShapeDtypeStruct(x, "float32") for x in [(16, 80), (rows, 6, 16)])
+        text = jax.jit(grad_fn).lower(*args).compile().as_text()
+        return "f32[80,24]" in text
+
+    assert transposes(jax.grad(loss), 4)
+    assert not transposes(jaccum.value_and_grad(loss, microbatch_size=4), 8)
+
+
 def test_a_gpu_gets_a_float32_product_with_nothing_before_its_add():
     text = lower(lambda x, p: narrow(x, p["stack"]), (7, 7), jnp.bfloat16, "cuda")[
         0
