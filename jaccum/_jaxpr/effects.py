@@ -1,6 +1,6 @@
 """A program's side effects: finding them, and running it without them."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from jaccum._base import mapped
 from jaccum._base.types import Axes
@@ -56,11 +56,13 @@ def reads_own_writes(program: Program, outputs: Sequence[int]) -> bool:
     return not {*outer}.isdisjoint(read)
 
 
-def needed(program: Program) -> list[Equation]:
-    """The equations that make its outputs, or have an effect."""
+def needed(
+    program: Program, keep: Callable[[Equation], bool] = lambda x: bool(x.effects)
+) -> list[Equation]:
+    """The equations that make its outputs or are to `keep`: those with an effect."""
     used, kept = set(jaxprs.variables(program.outputs)), []
     for eqn in reversed(program.equations):
-        if eqn.effects or not used.isdisjoint(eqn.outvars):
+        if keep(eqn) or not used.isdisjoint(eqn.outvars):
             used.update(jaxprs.variables(eqn.invars))
             kept.append(eqn)
     return kept[::-1]
@@ -78,12 +80,7 @@ def _silence(program: Program, outer: set[Variable]) -> list[Equation]:
         own = (x for x in jaxprs.variables(eqn.invars) if x not in outer)
         return bool(eqn.effects) and any(map(jaxprs.is_reference, own))
 
-    used, kept = set(jaxprs.variables(program.outputs)), []
-    for eqn in reversed(program.equations):
-        if not used.isdisjoint(eqn.outvars) or writes(eqn):
-            used.update(jaxprs.variables(eqn.invars))
-            kept.append(_silence_inside(eqn) if eqn.effects else eqn)
-    return kept[::-1]
+    return [_silence_inside(x) if x.effects else x for x in needed(program, writes)]
 
 
 def _silence_inside(eqn: Equation) -> Equation:
