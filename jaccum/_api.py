@@ -1,5 +1,6 @@
 """The public functions of one call: their contracts, and their compilation."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import ParamSpec
 
 from jaccum._base import jit
 from jaccum._base.types import AxisName, Fun, Mask, Prefix, PyTree
-from jaccum._call import call
+from jaccum._call import call, modules
 from jaccum._call.options import Arguments, with_loss, without_loss
 from jaccum._call.settings import Argument, Settings, TileSize
 from jaccum._call.trim import Trim
@@ -214,13 +215,16 @@ def check(
 
 
 def _compile(run: Callable[[call.Call], object], settings: Settings) -> Fun:
+    fun, module = modules.as_argument(settings.fun)
+    own = dataclasses.replace(settings, fun=fun)
+
     def microbatched(args: list[PyTree], kwargs: dict[str, PyTree]) -> PyTree:
-        return run(call.Call(settings, args, kwargs))
+        return run(call.Call(own, args, kwargs))
 
     compiled = jit.Jitted(microbatched)
 
     @functools.wraps(settings.fun, updated=())
     def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        return compiled(*call.carry_numbers(settings, args, kwargs))
+        return compiled(*call.carry_numbers(settings, args, kwargs | module))
 
     return wrapped

@@ -62,6 +62,12 @@ def _positional_names(fun: Callable[..., object]) -> list[str]:
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
+_NO_BATCH = (
+    " If `fun` closes over the batch, make that an argument. If the batch is the only "
+    "argument of `microbatch`, pass `batch_argnums=0`."
+)
+
+
 def find(
     fun: Callable[..., object],
     option: str,
@@ -77,6 +83,8 @@ def find(
         raise TypeError(
             f"`{option}` names argument {entry!r}, but the call has only "
             f"{list(given)}. Pass it, by position or by name, or correct `{option}`."
+            + _NO_BATCH
+            * (option == "batch_argnums" and len(given) == 1)
         )
     return other
 
@@ -312,8 +320,9 @@ class Call:
             raise ValueError(
                 f"`fun` changes {name} in place, and the change would be lost: dropout "
                 "would repeat its mask, and batch statistics would never move. For a "
-                "Flax NNX model, use `jaccum.nnx.value_and_grad`. Otherwise pass what "
-                "changes in `state_argnum`."
+                "Flax NNX model, use `jaccum.nnx.value_and_grad`, or to evaluate it, "
+                "call `model.eval()` first. Otherwise pass what changes in "
+                "`state_argnum`."
             )
         return result
 

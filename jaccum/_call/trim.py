@@ -23,8 +23,8 @@ class Trim:
     model is compiled once for each length, and a new batch compiles nothing.
 
     You promise that cutting positions beyond a row's length changes no row's result.
-    That holds for causal attention on the right, and wherever attention is masked.
-    `jaccum.check` tests it.
+    That holds for causal attention on the right, and wherever attention is masked, if
+    each metric and each term of the loss is masked too. `jaccum.check` tests it.
 
     Attributes:
         mask: A function of the batch arguments that gives a `(rows, length)` array,

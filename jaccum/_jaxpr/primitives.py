@@ -149,7 +149,7 @@ def as_flat_product(eqn: Equation) -> Product | None:
     numbers = {"dimension_numbers": (((0,), (0,)), batched)}
     product = as_product(eqn.replace(params=eqn.params | numbers))
     return product and (
-        lambda a, b, dtype: product(*map(flatten, (a, b), summed), dtype)
+        lambda a, b, dtype: product(flatten(a, summed[0]), flatten(b, summed[1]), dtype)
     )
 
 

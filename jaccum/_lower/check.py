@@ -159,8 +159,9 @@ def _cause(call: Call, program: Program, passes_with: Callable[..., bool]) -> st
     if settings.trim is not None and passes_with(trim=None):
         return (
             "The model reads its padding, as the results agree without `trim`. Mask "
-            "the padding in attention, pooling and the loss, or widen the mask of "
-            "`Trim` to every position that matters, or leave `trim` out."
+            "the padding in attention, pooling, each metric and each term of the loss. "
+            "Or widen the mask of `Trim` to every position that matters, or leave "
+            "`trim` out."
         )
     if call.inputs.keys and any(
         jaxprs.name(x).startswith("random_") for x in jaxprs.walk(program)

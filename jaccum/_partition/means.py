@@ -51,6 +51,7 @@ _Form = frozenset[Term | Obstacle]
 _SHARED, _ROWS = Term("shared"), Term("rows")
 _PLAIN: _Form = frozenset({_SHARED, _ROWS})
 _MEET = "has rows that meet"
+_BENT = f"{_MEET} in a sum, a mean or a count, which it then changes nonlinearly,"
 _INSIDE = "adds a term that reads no row, in a loop or a branch,"
 _NONLINEAR = "has a backward rule that is not linear"
 _SIZE = "depends on the number of rows, or on their positions,"
@@ -232,7 +233,7 @@ class _Reader:
         meets = any(
             isinstance(x, Term) and (x.kind == "sum" or x.divisor) for x in every
         )
-        return self._obstacle(_MEET if meets else _SIZE, node.path)
+        return self._obstacle(_BENT if meets else _SIZE, node.path)
 
     def _mixed(self, node: Node, given: Sequence[_Form]) -> _Form:
         if not any(x.fact.rows or x.fact.active for x in node.inputs):

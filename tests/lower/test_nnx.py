@@ -106,3 +106,20 @@ def test_check_passes_with_dropout_unless_a_reduction_is_declared():
     assert jaccum.nnx.check(mean, model, B) < 1e-5
     with pytest.raises(ValueError, match="turn the randomness off"):
         jaccum.nnx.check(mean, model, B, reduction="mean")
+
+
+@pytest.mark.parametrize(
+    "choose", [lambda x: x, lambda x: x.__call__], ids=["module", "method"]
+)
+def test_a_module_as_the_function_has_its_weights_of_today(choose):
+    model = nnx.Sequential(
+        nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+    )
+    x = jnp.arange(12.0).reshape(4, 3)
+    predict = jaccum.microbatch(choose(model), microbatch_size=2, batch_argnums=0)
+    with pytest.raises(ValueError, match=r"in place.*model\.eval\(\)"):
+        predict(x)
+    model.eval()
+    for _ in range(2):
+        assert_close(predict(x), model(x))
+        model.layers[0].kernel[...] += 1
