@@ -13,10 +13,11 @@ from benchmarks.accelerators import one_call
 from benchmarks.accelerators.decoder import Decoder
 from benchmarks.contest import Contest, one_program
 
-# The width, depth and vocabulary of two public models, on one row of 4,096 tokens.
+# The width, depth and vocabulary of two public models, with 4,096 tokens a microbatch.
 GEMMA = Decoder(width=640, hidden=2048, depth=18, vocabulary=262_144, length=4096)
-QWEN = Decoder(width=1024, hidden=3072, depth=28, vocabulary=151_936, length=4096)
+QWEN = Decoder(width=1024, hidden=3072, depth=28, vocabulary=151_936, length=2048)
 SMALL = Decoder(width=128, hidden=256, depth=2, vocabulary=2**17, length=4096)
+TOKENS = 4096
 GSM8K = "GSM8K with `trim`, a third of each row a prompt"
 TITLES = {"jaccum": "Tiles", "untiled": "Without", "optax": "`optax.microbatch`"}
 
@@ -41,9 +42,8 @@ def policy(model):
 
 
 def trips(model):
-    """How often each loop over a row's tiles of 1,024 runs, if all positions count."""
-    count = model.length // 1024
-    return {"backward": count, "forward": count * isinstance(model, Policy)}
+    """How often each loop over a microbatch's tiles runs, if all positions count."""
+    return {"backward": 4, "forward": 4 * isinstance(model, Policy)}
 
 
 def contestants(model, size, tile_size="auto", **options):

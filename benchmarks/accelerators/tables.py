@@ -151,17 +151,22 @@ def stages_table(target, decoder, chosen):
 
 def tiles_table(target, decoder, chosen):
     """Every position counts, so every tile runs."""
-    models = {"Gemma-3-270M's": logits.GEMMA, "Qwen3-0.6B's": logits.QWEN}
+    models = {
+        "Gemma-3-270M's": logits.GEMMA,
+        "Qwen3-0.6B's, 2 rows": logits.QWEN,
+        "Qwen's, 1 row": dataclasses.replace(logits.QWEN, length=logits.TOKENS),
+    }
     if decoder is SMALL:
         models = dict.fromkeys(models, logits.SMALL)
     models["Gemma's, a policy's loss"] = logits.policy(models["Gemma-3-270M's"])
 
     def cost(row, contestant):
         model, start = models[row], time.process_time()
+        size = logits.TOKENS // model.length
         arguments = target.on_one_device(
-            (model.params(), model.batch(one_call.MICROBATCHES))
+            (model.params(), model.batch(size * one_call.MICROBATCHES))
         )
-        lowered = jax.jit(logits.contestants(model, 1)[contestant]).lower(*arguments)
+        lowered = jax.jit(logits.contestants(model, size)[contestant]).lower(*arguments)
         trips = logits.trips(model)
         found = target.cost(
             lowered, f"tiles {row} {contestant}", closes=False, trips=trips

@@ -1,7 +1,7 @@
 """Other forms of some operations in which rows meet, which hold less of the batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def in_parts(node: Node, are_replicas: bool) -> Callable[[Array], Array] | None:
     rows = node.inputs[0].fact.rows if len(node.inputs) == 1 else None
     if rows and node.name in EXTREMES:
         others = tuple(a for a in node.eqn.params["axes"] if a != rows.axis)
-        return functools.partial(_in_two_steps, node, others) if others else None
+        return functools.partial(in_steps, node, others) if others else None
     if rows and node.name == "slice" and not are_replicas:
         strides, (x,), (out,) = node.eqn.params["strides"], node.inputs, node.outputs
         is_few = 4 * out.shape[rows.axis] <= x.shape[rows.axis] and out.nbytes
@@ -51,15 +51,24 @@ def _slice_as_sum(node: Node, rows: Rows, x: Array) -> Array:
     return jnp.moveaxis(total, 0, rows.axis)
 
 
-def _in_two_steps(node: Node, others: tuple[int, ...], x: Array) -> Array:
-    """A reduction over the `others` axes first, so that `x` stays in its microbatch."""
+def in_steps(node: Node, first: tuple[int, ...], x: Array) -> Array:
+    """An extreme that reduces the `first` axes first, so that `x` need not be whole.
+
+    Of several, the last has a step of its own, which can run in a tile of logits.
+    """
     reduce, axes = EXTREMES[node.name], node.eqn.params["axes"]
-    (axis,) = (a - sum(b < a for b in others) for a in axes if a not in others)
-    each = reduce(x, others)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return reduce(each, (axis,))
-    ties = jnp.sum(x == jnp.expand_dims(each, others), others, dtype=jnp.float32)
-    return _extreme(reduce, axis, each, ties)
+    steps = [first[-1:], first[:-1], tuple(a for a in axes if a not in first)]
+    ties, done = None, []
+    for step in filter(None, steps):
+        own = tuple(a - sum(b < a for b in done) for a in step)
+        best = reduce(x, own) if ties is None else _extreme(reduce, own, x, ties)
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            is_best = x == jnp.expand_dims(best, own)
+            ties = jnp.where(is_best, jnp.float32(1) if ties is None else ties, 0).sum(
+                own
+            )
+        x, done = best, [*done, *step]
+    return x
 
 
 def is_extreme(node: Node) -> bool:
@@ -88,27 +97,27 @@ def over_replicas(node: Node, args: list[Array], axes: Axes, own_share: bool) ->
         )
 
     if node.bodies:
-        return _extreme(reduce, 0, *map(gather, args))
+        return _extreme(reduce, (0,), *map(gather, args))
     return reduce(gather(args[0]), (0,))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _extreme(
-    reduce: Callable[..., Array], axis: int, each: Array, ties: Array
+    reduce: Callable[..., Array], axes: Sequence[int], each: Array, ties: Array
 ) -> Array:
-    return reduce(each, (axis,))
+    return reduce(each, axes)
 
 
 @_extreme.defjvp
 def _extreme_jvp(
     reduce: Callable[..., Array],
-    axis: int,
+    axes: Sequence[int],
     primals: tuple[Array, Array],
     tangents: tuple[Array, Array],
 ) -> tuple[Array, Array]:
     """JAX shares a maximum's derivative among all entries that tie, not among rows."""
     each, ties = primals
-    best = reduce(each, (axis,))
-    counts = jnp.where(each == jnp.expand_dims(best, axis), ties, 0)
-    shares = counts / counts.sum(axis, keepdims=True)
-    return best, (shares.astype(each.dtype) * tangents[0]).sum(axis, dtype=each.dtype)
+    best = reduce(each, axes)
+    counts = jnp.where(each == jnp.expand_dims(best, axes), ties, 0)
+    shares = counts / counts.sum(axes, keepdims=True)
+    return best, (shares.astype(each.dtype) * tangents[0]).sum(axes, dtype=each.dtype)

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaccum._base import arrays, mapped
+from jaccum._base import arrays, checks, mapped
+from jaccum._base.types import Axes
 from jaccum._jaxpr import effects, jaxprs, primitives
 from jaccum._jaxpr.jaxprs import Program
 from jaccum._partition import zeros
@@ -21,6 +22,7 @@ from jaccum._tiles import one_position
 from jaccum._tiles.one_position import Places, Step
 from jaccum._tiles.stretches import Stretch
 
+_MASKING = ("and", "broadcast_in_dim", "custom_jvp_call", "mul", "select_n")
 _Coordinates = Sequence[np.ndarray]
 """For each axis of an operation's positions, where each of the stretch's lies on it."""
 
@@ -31,16 +33,18 @@ class Input(NamedTuple):
     Attributes:
         axes: Those of its positions. With none, all positions read all of it.
         entries: For each of the stretch's positions, its own, counted along `axes`.
+        gathered: The Explicit axes that shard the positions, and so nothing else.
     """
 
     value: Value
     axes: tuple[int, ...]
     entries: np.ndarray
+    gathered: Axes
 
     @property
     def type(self) -> ShapedArray:
         """That of one position's part, without the axes of the positions."""
-        own = one_position.shortened(self.value.aval, self.axes)
+        own = one_position.shortened(self.value.aval, self.axes, self.gathered)
         kept = [a for a in range(own.ndim) if a not in self.axes]
         spec = jax.P(*(arrays.partitions(own.sharding.spec)[a] for a in kept))
         shape = tuple(own.shape[a] for a in kept)
@@ -55,12 +59,18 @@ class Mask(NamedTuple):
 
 
 class _Operation(NamedTuple):
-    """A step, and the keys of its arrays. A rearrangement needs no `coordinates`."""
+    """A step, and the keys of its arrays.
+
+    Attributes:
+        coordinates: A rearrangement has none.
+        is_own: Whether the step has the position, if it lacks some that are run.
+    """
 
     step: Step
     coordinates: list[Hashable] | None
     inputs: list[Hashable]
     outputs: list[Hashable]
+    is_own: Hashable | None = None
 
 
 class Function:
@@ -69,6 +79,7 @@ class Function:
     Attributes:
         inputs: What they read.
         results: The values that the rest of the program reads.
+        is_read: Whether any of those has each position.
     """
 
     def __init__(
@@ -78,7 +89,13 @@ class Function:
         self._inputs: dict[Hashable, Input] = {}
         self._operations: list[_Operation] = []
         self._made: set[Hashable] = {*stretch.layouts}
-        self._counters = functools.cache(_counter)
+        self._counters = functools.cache(
+            lambda n: _constant(np.arange(n, dtype=np.int32))
+        )
+        (logits,) = stretch.products[0].outputs
+        names = arrays.sharded_over(logits.aval)
+        self._gathered = sum((names[a] for a in stretch.layouts[logits].axes), ())
+        self.is_read = np.any([stretch.has(x) for x in results], axis=0)
         for step, lead in stretch.steps.values():
             if lead is None:
                 node = step.node
@@ -92,6 +109,10 @@ class Function:
             where[ids] = np.arange(ids.size).reshape(ids.shape)
             coordinates = np.unravel_index(where, ids.shape) if ids.ndim else ()
             self._add(step, coordinates, [*step.node.outputs])
+            has = stretch.has(lead)
+            if (self.is_read & ~has).any() and step.node not in stretch.products:
+                key = self._read(_constant(has), (0,), [np.arange(stretch.count)])
+                self._operations[-1] = self._operations[-1]._replace(is_own=key)
         self.inputs = list(self._inputs.values())
 
     @property
@@ -121,7 +142,7 @@ class Function:
             if step := self._remade(x, places, axes):
                 self._add(step, coordinates, [key])
             else:
-                self._inputs[key] = Input(x, axes, index)
+                self._inputs[key] = Input(x, axes, index, self._gathered)
         return key
 
     def _remade(self, x: Value, places: Places, axes: Sequence[int]) -> Step | None:
@@ -148,8 +169,10 @@ class Function:
                 key: lax.expand_dims(array, x.axes)
                 for (key, x), array in zip(self._inputs.items(), args, strict=True)
             }
-            for step, coordinates, inputs, outputs in self._operations:
+            for step, coordinates, inputs, outputs, is_own in self._operations:
                 given = [jaxprs.read(env, x) for x in inputs]
+                if is_own is not None:
+                    given = [_varied_if(env[is_own][0], x) for x in given]
                 if coordinates is None:
                     found = one_position.run_rearranged(step, *given)
                 else:
@@ -176,7 +199,7 @@ class Function:
         factors = {
             key
             for x in self._operations
-            if x.step.node.name in ("and", "custom_jvp_call", "mul", "select_n")
+            if x.step.node.name in _MASKING
             for key in x.inputs
         }
         single = [
@@ -204,7 +227,7 @@ class Function:
             )
 
         nodes = []
-        for (node, *_), _, inputs, outputs in self._operations:
+        for (node, *_), _, inputs, outputs, _ in self._operations:
             read = list(map(name, inputs, node.inputs))
             made = list(map(name, outputs, node.outputs))
             nodes.append(
@@ -222,6 +245,12 @@ class Function:
         return found
 
 
-def _counter(size: int) -> Value:
-    numbers = cast(Array, np.arange(size, dtype=np.int32))
-    return Value(jax.typeof(numbers), numbers)
+def _constant(array: np.ndarray) -> Value:
+    return Value(jax.typeof(array), cast(Array, array))
+
+
+def _varied_if(is_own: Array, x: Array) -> Array:
+    """Where a step lacks the position, its derivative may be infinite, even times 0."""
+    if not (isinstance(x, Array) and checks.is_inexact_array(x)):
+        return x
+    return jnp.where(is_own, x, lax.stop_gradient(x))

@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
@@ -24,19 +25,21 @@ from jaccum._jaxpr.jaxprs import Program
 _Carry = TypeVar("_Carry")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tiles:
     """One stretch's loops.
 
     Attributes:
         program: Runs one position.
         by_position: Whether each of its inputs has positions.
+        is_read: Whether any result has each position. The others do not run.
         size: How many positions a tile takes from each group.
         name: Tells these loops from all others, in the scopes that they are traced in.
     """
 
     program: Program
     by_position: Sequence[bool]
+    is_read: np.ndarray
     size: int
     name: str
 
@@ -66,8 +69,10 @@ class Tiles:
         """
         count = needed.shape[1]
         padded = lax.pad(needed, False, [(0, 0, 0), (0, -count % self.size, 0)])
-        ids = jnp.where(counter(padded) < count, counter(padded), ~0)
-        ids = arrays.vary_like(ids, needed)
+        is_read = np.pad(self.is_read, [(0, 0), (0, -count % self.size)])
+        ids = np.where(is_read, np.arange(padded.shape[1]), ~is_read.argmax(1)[:, None])
+        ids = arrays.shard_like(jnp.asarray(ids, jnp.int32), padded)
+        ids = arrays.vary_like(ids, padded)
 
         def trip(carry: _Carry, xs: tuple[Array, Array]) -> tuple[_Carry, list[Array]]:
             carry, found = tile(carry, xs[0])
@@ -172,12 +177,6 @@ def _any(flags: Sequence[Array]) -> Array:
 def is_nonzero(x: Array) -> Array:
     """For each position, whether any of its entries is not 0."""
     return jnp.any(x != jnp.zeros((), x.dtype), tuple(range(2, x.ndim)))
-
-
-def counter(like: Array) -> Array:
-    """Numbers the positions of each group."""
-    sharding = arrays.explicit_sharding(like)
-    return lax.broadcasted_iota(jnp.int32, like.shape, 1, out_sharding=sharding)
 
 
 def take(x: Array, ids: Array) -> Array:

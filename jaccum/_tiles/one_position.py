@@ -169,10 +169,12 @@ def rearranged(
     return None
 
 
-def shortened(aval: ShapedArray, places: Places) -> ShapedArray:
-    """The type of one position of an array, which no axis of the mesh shards."""
+def shortened(aval: ShapedArray, places: Places, gathered: Axes = ()) -> ShapedArray:
+    """The type of one position of an array, or of a weight that is `gathered`."""
     shape = tuple(1 if a in places else n for a, n in enumerate(aval.shape))
-    spec = localize.without(aval.sharding.spec, _names(aval.sharding, places))
+    spec = localize.without(
+        aval.sharding.spec, _names(aval.sharding, places) + gathered
+    )
     return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
 
 
@@ -231,7 +233,9 @@ def run(step: Step, coordinates: Sequence[Array], args: list[Array]) -> list[Arr
         own = functools.partial(
             Replay, mesh=mesh, fold_in=keys.fold_in, gathered=gathered
         )
-        types = [shortened(x, (axis,)) for x, axis in zip(types, axes, strict=True)]
+        types = [
+            shortened(x, (axis,), gathered) for x, axis in zip(types, axes, strict=True)
+        ]
         program, _ = jaxprs.trace(
             lambda args, ids, own=own, whole=whole: own(ids).call(whole, args),
             types,

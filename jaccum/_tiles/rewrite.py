@@ -181,7 +181,11 @@ def _run_tiled(
     @functools.cache
     def given(i: int) -> Array:
         x, array = function.inputs[i], jnp.asarray(args[i])
-        array = _by_position(x, array, groups, names) if x.axes else array
+        array = (
+            _by_position(x, array, groups, names)
+            if x.axes
+            else arrays.shard_like(array, x.type)
+        )
         return mapped.vary(array, function.varying)
 
     def counts(mask: Mask) -> Array:
@@ -189,7 +193,7 @@ def _run_tiled(
         return loops.is_nonzero(~array if mask.is_negated else array)
 
     def needed(x: Value, masks: list[Sequence[Mask]]) -> Array:
-        has = np.isin(np.arange(count), layouts[x].ids)
+        has = function.stretch.has(x)
         found = _in_groups(
             jnp.full(count, True) if has.all() else jnp.asarray(has), groups, names
         )
@@ -200,6 +204,7 @@ def _run_tiled(
     tiles = Tiles(
         program._replace(inputs=[program.inputs[i] for i in kept]),
         [bool(function.inputs[i].axes) for i in kept],
+        function.is_read.reshape(groups, -1),
         max(1, tiled.size // groups),
         tiled.name,
     )

@@ -126,9 +126,9 @@ def _skipping(scans: Sequence[tuple[Equation, list[Array]]], axes: Axes) -> list
     needed = [needed[0], *(needed[0] | x for x in needed[1:])]
     order = jnp.argsort(sum((~x).astype(jnp.int32) for x in needed), 1, stable=True)
     counts = [x.sum(1, keepdims=True, dtype=jnp.int32) for x in needed]
-    ids = jnp.where(loops.counter(order) < counts[-1], order, ~order[:, :1]).astype(
-        jnp.int32
-    )
+    sharding = arrays.explicit_sharding(order)
+    slots = lax.broadcasted_iota(jnp.int32, order.shape, 1, out_sharding=sharding)
+    ids = jnp.where(slots < counts[-1], order, ~order[:, :1]).astype(jnp.int32)
     ends = -(-jnp.stack([x.max() for x in counts]) // size)
     ends = lax.pmax(ends, axes) if axes else ends
 

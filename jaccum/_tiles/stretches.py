@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.dtypes import extended
 
 from jaccum._jaxpr import jaxprs
-from jaccum._partition import graph
+from jaccum._partition import graph, rewrites
 from jaccum._partition.graph import Graph, Node, Value
 from jaccum._tiles import one_position
 from jaccum._tiles.one_position import Places, Step
@@ -63,6 +63,10 @@ class Stretch:
     steps: dict[Node, tuple[Step, Value | None]] = dataclasses.field(
         default_factory=dict
     )
+
+    def has(self, x: Value) -> np.ndarray:
+        """For each position, whether `x` has it."""
+        return np.isin(np.arange(self.count), self.layouts[x].ids)
 
     def is_narrow(self, x: Value) -> bool:
         return math.prod(x.shape) <= self.few * self.layouts[x].ids.size
@@ -118,7 +122,14 @@ def widening(eqn: jaxprs.Equation) -> list[Widening]:
     ]
     if batched[0] or not (width and all(free)) or 0 in eqn.outvars[0].aval.shape:
         return []
-    found = (Widening(1 - i, width, x[0]) for i, x in enumerate(free) if len(x) == 1)
+    least = min(
+        map(len, free)
+    )  # A layer has one free axis, unless it has several heads.
+    found = (
+        Widening(1 - i, width, math.prod(x))
+        for i, x in enumerate(free)
+        if len(x) == least
+    )
     return sorted(
         (x for x in found if x.vocabulary > width), key=lambda x: -x.vocabulary
     )
@@ -127,7 +138,7 @@ def widening(eqn: jaxprs.Equation) -> list[Widening]:
 def find(whole: Graph, least: int) -> tuple[list[Node], list[Stretch]]:
     """The stretches whose products have `least` entries, and the program's nodes.
 
-    Among those, a sum over both positions and vocabulary has become two.
+    Among those, a reduction over both positions and vocabulary has become several.
     """
     finder = _Finder(whole, least, ())
     taken = {x for stretch in finder.stretches() for x in stretch.products}
@@ -156,7 +167,7 @@ class _Finder:
     def _place(self, node: Node) -> None:
         owned = [x for x in node.inputs if x in self._owners]
         if not (owned and not widening(node.eqn) and self._join(node, owned)):
-            if parts := self._in_two_sums(node):
+            if parts := self._in_steps(node):
                 for part in parts:
                     self._place(part)
                 return
@@ -249,11 +260,10 @@ class _Finder:
             else None
         )
 
-    def _in_two_sums(self, node: Node) -> list[Node]:
-        """A wide array's sum over positions, as each position's sum and their sum."""
-        stretch = (
-            self._owners.get(node.inputs[0]) if node.name == "reduce_sum" else None
-        )
+    def _in_steps(self, node: Node) -> list[Node]:
+        """A wide array's sum or extreme over positions, from that of each position."""
+        is_reduction = node.name == "reduce_sum" or node.name in rewrites.EXTREMES
+        stretch = self._owners.get(node.inputs[0]) if is_reduction else None
         if stretch is None or stretch.is_narrow(x := node.inputs[0]):
             return []
         axes, positions = node.eqn.params["axes"], stretch.layouts[x].axes
@@ -262,14 +272,18 @@ class _Finder:
         if not (own and rest):
             return []
 
-        def in_two(x: Array) -> Array:
+        def in_steps(x: Array) -> Array:
+            if node.name in rewrites.EXTREMES:
+                return rewrites.in_steps(node, own, x)
             return lax.reduce_sum(lax.reduce_sum(x, own), rest)
 
-        first, second = graph.build(
-            jaxprs.trace(in_two, x.aval)[0], node.path[:-1]
-        ).nodes
-        first.inputs, second.outputs = node.inputs, node.outputs
-        return [first, second]
+        body = graph.build(jaxprs.trace(in_steps, x.aval)[0], node.path[:-1], False)
+        names = {body.inputs[0]: x, body.outputs[0]: node.outputs[0]}
+        parts = graph.needed(body.nodes, body.outputs)[0]
+        for part in parts:
+            part.inputs = [names.get(y, y) for y in part.inputs]
+            part.outputs = [names.get(y, y) for y in part.outputs]
+        return parts
 
 
 def results(

@@ -195,6 +195,32 @@ def under_jit_and_checkpoint(p, b):
     )
 
 
+def several_heads_in_one_product(p, b):
+    w = jnp.stack([p["out"], p["table"].T], 1)
+    z = jnp.einsum("bld,dkv->blkv", hidden(p, b["x"]), w)
+    return masked(cross_entropy(z, jnp.stack([b["x"], b["y"]], -1)).sum(-1), b["mask"])
+
+
+def largest_logit(p, b):
+    """Many entries tie, and share the derivative."""
+    z = logits(p, b)
+    return (z - jax.lax.stop_gradient(z) + jnp.round(z)).max()
+
+
+def mask_over_the_vocabulary(p, b):
+    labels, where = jax.nn.one_hot(b["y"], VOCABULARY), b["mask"][..., None] > 0
+    return jnp.sum(labels * logits(p, b), where=where) / b["mask"].sum()
+
+
+def infinite_at_a_dropped_position(p, b):
+    """The last position, which only the z-loss has, bans the first one's label."""
+    is_last = jnp.arange(LENGTH)[:, None] == LENGTH - 1
+    z = jnp.where(is_last & (jnp.arange(VOCABULARY) == 0), -1e9, logits(p, b))
+    labels = b["y"][:, :-1].at[:, 0].set(0)
+    losses = jnp.exp(cross_entropy(z[:, :-1], labels) * p["temperature"] ** 2 - 4)
+    return losses.mean() + jax.nn.logsumexp(z, -1).mean()
+
+
 def two_heads(p, b):
     return untied(p, b) + 0.5 * tied(p, b | {"y": b["x"]})
 
@@ -221,6 +247,8 @@ def with_metrics(p, b):
     return masked(losses, b["mask"]), {
         "accuracy": masked(z.argmax(-1) == b["y"], b["mask"]),
         "entropy": -(jnp.exp(scores) * scores).sum(-1).mean(),
+        "largest": z.max(),
+        "has_nan": jnp.isnan(z).any(),
         "losses": losses,
         "best": jax.lax.top_k(z, 3)[1],
     }
@@ -235,6 +263,7 @@ ONCE = [
     flat_product, matrix_on_the_left, indexed, mapped_over_tokens, time_major, smoothed,
     one_sum, z_loss, ignored_labels, weights_in_a_product, banned_tokens, last_position,
     teacher, each_label, custom_rule, under_jit_and_checkpoint, two_heads,
+    largest_logit, mask_over_the_vocabulary, infinite_at_a_dropped_position,
 ]  # fmt: skip
 TWICE = [preferences, policy]
 

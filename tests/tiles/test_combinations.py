@@ -1,5 +1,6 @@
 """Tiles beside the other options, on meshes, and under JAX's transformations."""
 
+import functools
 import re
 
 import jax
@@ -110,6 +111,19 @@ def test_a_vocabulary_that_is_sharded_over_a_model_axis(
         for x in hlo.collectives(compiled)
         if x.kind == "all-gather" and x.in_loop and x.nbytes >= 4 * 14 * heads.WIDTH
     ]
+
+
+def test_a_layer_that_is_sharded_over_the_rows_own_axis():
+    def loss(w, h, y, **sharding):
+        return cross_entropy(jnp.dot(h, w, **sharding), y).mean()
+
+    args = PARAMS["out"], PARAMS["table"][BATCH["x"]], BATCH["y"]
+    truth = jax.value_and_grad(loss)(*args)
+    with jax.set_mesh(support.make_mesh(explicit=True, data=2)):
+        fun = tiled(functools.partial(loss, out_sharding=jax.P("data")))
+        args = jax.device_put(args, jax.P("data"))
+        assert tile_loops(fun, *args)
+        assert_close(fun(*args), truth)
 
 
 def test_a_gradient_of_the_gradient():

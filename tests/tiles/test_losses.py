@@ -39,3 +39,9 @@ def test_tiles_give_the_whole_batch(loss):
 @by_name(heads.MEETING)
 def test_where_positions_meet_nothing_is_tiled(loss):
     assert most_positions(tiled(loss), PARAMS, BATCH) >= 4 * heads.LENGTH
+
+
+def test_several_heads_in_one_product():
+    loss = heads.several_heads_in_one_product
+    assert most_positions(tiled(loss), PARAMS, BATCH) == 2 * TILE
+    assert_close(tiled(loss)(PARAMS, BATCH), whole(loss))

@@ -72,6 +72,7 @@ def unsplit(loss, **options):
         (heads.unmasked, 3 * ALL),
         (heads.untied, 3 * COUNTED),
         (heads.ignored_labels, 3 * COUNTED),
+        (heads.mask_over_the_vocabulary, 3 * COUNTED),
         (heads.declared, 3 * COUNTED),
         (heads.last_position, 3 * tiles(heads.ROWS)),
         # The weights are applied outside, so only their cotangents show the zeros.
