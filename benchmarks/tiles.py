@@ -1,5 +1,7 @@
 """Logits in tiles, beside the untiled loop and `optax.microbatch`."""
 
+import jax
+
 from benchmarks import contest, harness, logits
 from benchmarks.accelerators.decoder import Decoder
 from benchmarks.harness import mib, ms, table, times
@@ -16,8 +18,14 @@ MODEL = Decoder(
 )
 
 
+def build(entry):
+    jax.clear_caches()
+    return contest.lower(entry)()
+
+
 def row(name, found):
-    built = {k: contest.lower(x)() for k, x in found.entries.items()}
+    builds = [{k: build(x) for k, x in found.entries.items()} for _ in range(3)]
+    built = {k: min((x[k] for x in builds), key=lambda x: x.seconds) for k in builds[0]}
     figures = contest.measure(found, built, found.data())
     if wrong := [k for k, x in figures.items() if not (x["error"] or 0) < 1e-4]:
         raise ArithmeticError(f"{name}: the gradient of {wrong[0]} is not optax's.")

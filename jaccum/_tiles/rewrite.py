@@ -19,9 +19,12 @@ from jaccum._jaxpr import jaxprs, ordering
 from jaccum._jaxpr.jaxprs import Equation, Program
 from jaccum._partition import graph, replay
 from jaccum._partition.graph import Fact, Node, Value
+from jaccum._partition.layouts import LAYERS
 from jaccum._tiles import loops, one_position, stretches
 from jaccum._tiles.function import Function, Input, Mask
 from jaccum._tiles.loops import Tiles
+
+_WIDEST = 8  # The most bytes that a cast may give each entry of a product.
 
 
 def _chosen_size(count: int) -> int:
@@ -69,9 +72,6 @@ class Rewritten(NamedTuple):
         return [x for x in self.nodes if isinstance(x, Tiled)]
 
 
-_WIDEST = 8  # The most bytes that a cast may give each entry of a product.
-
-
 def may_apply(program: Program, size: TileSize, least: int) -> bool:
     """A quick look, which spares most programs `find`."""
     products = (x for x in jaxprs.walk(program) if stretches.widening(x))
@@ -97,7 +97,13 @@ def find(
     found, nodes = read(None)
     if not found.stretches:
         return None
-    return read(_calls_to_open(found, nodes))[0]
+    calls = _calls_to_open(found, nodes)
+    opens_a_layer = any(
+        id(eqn) not in calls and (node.name in LAYERS or not jaxprs.is_call(eqn))
+        for node in nodes
+        for eqn in node.path[:-1]
+    )
+    return read(calls)[0] if opens_a_layer else found
 
 
 def _calls_to_open(found: Rewritten, nodes: Sequence[Node]) -> set[int]:
