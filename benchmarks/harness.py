@@ -2,6 +2,7 @@
 
 import os
 import platform
+import random
 import statistics
 import time
 
@@ -38,10 +39,15 @@ def update_step(tx, apply_updates=optax.apply_updates):
 
 
 def race(contestants, rounds=9):
-    """Median seconds for each function, over interleaved rounds after a warm-up."""
-    times = [[] for _ in contestants]
+    """Median seconds for each function, over interleaved rounds after a warm-up.
+
+    Each round has another order. A call after one that took much memory is slower: by
+    8% after the transformer's unsplit batch.
+    """
+    times, rng = [[] for _ in contestants], random.Random(0)
     for _ in range(rounds + 1):
-        for run, record in zip(contestants, times, strict=True):
+        pairs = list(zip(contestants, times, strict=True))
+        for run, record in rng.sample(pairs, len(pairs)):
             start = time.perf_counter()
             jax.block_until_ready(run())
             record.append(time.perf_counter() - start)

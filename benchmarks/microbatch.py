@@ -71,7 +71,7 @@ def workloads():
     batch = jax.device_put(batch, NamedSharding(mesh, jax.P("data")))
     yield compare(f"MLP, {mesh.size} devices", mlp_loss, params, batch, 32, mesh)
     weights, tokens = transformer.weights(), transformer.tokens(32)
-    yield compare("Transformer", transformer.loss, weights, tokens, 4)
+    yield compare("Transformer", transformer.loss, weights, tokens, 4, rounds=11)
 
 
 def main():

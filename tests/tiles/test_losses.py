@@ -31,6 +31,9 @@ def test_no_array_has_more_positions_than_a_tile(loss):
     assert most_positions(tiled(loss), PARAMS, BATCH) == TILE
 
 
+@pytest.mark.grid(
+    loss=[heads.flattened, heads.indexed, heads.custom_rule, heads.policy]
+)
 @by_name([*heads.ONCE, *heads.TWICE])
 def test_tiles_give_the_whole_batch(loss):
     assert_close(tiled(loss)(PARAMS, BATCH), whole(loss))
