@@ -136,7 +136,7 @@ def as_flat_product(eqn: Equation) -> Product | None:
     """`as_product`, with the axes that it sums over merged into one.
 
     XLA's CPU back end would merge them itself, by transposing both operands. That takes
-    up to 40% of a weight's gradient. `test_a_cpu_transposes_no_cotangent` notices.
+    up to 40% of the product's time. `test_a_cpu_transposes_no_cotangent` notices.
     """
     summed, batched = eqn.params["dimension_numbers"]
     if len(summed[0]) < 2 or batched[0] or explicit_sharding(eqn.outvars[0].aval):

@@ -30,8 +30,8 @@ _WIDEST = 8  # The most bytes that a cast may give each entry of a product.
 def _chosen_size(count: int) -> int:
     """A quarter of the positions, in whole blocks of a matrix unit.
 
-    Each tile reads the layer and its gradient's sum, which costs an H100 about as many
-    bytes as 300 positions' logits do. So larger tiles would save little time.
+    Each tile reads the layer and its gradient's sum again. With 1,024 positions an H100
+    still moves fewer bytes than it does for whole logits under optax.
     """
     return min(1024, 128 * math.ceil(count / 512))
 
