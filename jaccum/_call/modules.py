@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 
 from jaccum._base.types import Fun, PyTree
 
@@ -14,9 +15,8 @@ def as_argument(fun: Fun) -> tuple[Fun, dict[str, PyTree]]:
     Training changes a module in place, so a compiled call would keep old weights.
     """
     module = fun.__self__ if inspect.ismethod(fun) else fun
-    if not any(
-        x.__module__.startswith("flax.nnx") for x in inspect.getmro(type(module))
-    ):
+    nnx = sys.modules.get("flax.nnx")  # Whoever has such a model has imported it.
+    if not (nnx and isinstance(module, nnx.Module)):
         return fun, {}
     method = fun.__func__ if inspect.ismethod(fun) else type(module).__call__
 
