@@ -1,7 +1,7 @@
 """The one loop. Weights, gradients and `microbatch`'s results differ in its body."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import jax
@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from jaccum._base import keys
 from jaccum._call.call import Inputs
+from jaccum._loop.backward import Backward
 from jaccum._loop.plan import Plan, Shape
 from jaccum._loop.views import View
 from jaccum._tiles import skipping
-from jaccum._tiles.loops import Tiles
 
 _T = TypeVar("_T")
 Step = Callable[[_T, Shape, Array], _T]
@@ -38,11 +38,11 @@ def fold(plan: Plan, step: Step[_T], totals: _T) -> _T:
 
 
 def with_skipping(
-    step: Step[_T], tiles: Mapping[Shape, Sequence[Tiles]], view: View
+    step: Step[_T], passes: Mapping[Shape, Backward], view: View
 ) -> Step[_T]:
-    """`step`, whose loops over `tiles` leave out what no result needs."""
+    """`step`, whose loops over tiles leave out what no result needs."""
     return lambda totals, shape, number: skipping.run(
-        tiles[shape], view.lockstep_axes, lambda: step(totals, shape, number)
+        passes[shape].tiles, view.lockstep_axes, lambda: step(totals, shape, number)
     )
 
 

@@ -222,8 +222,7 @@ class _Differentiable:
             return add(sums, passes[shape], saved, seeded, weight, number)
 
         start = [way.start(x) for way, x in zip(ways, types, strict=True)]
-        tiles = {shape: x.tiles for shape, x in passes.items()}
-        own = fold.with_skipping(step, tiles, model.view)
+        own = fold.with_skipping(step, passes, model.view)
         sums = zip(ways, fold.fold(plan, own, start), strict=True)
         return [way.finish(total, jnp.ones(())) for way, total in sums]
 

@@ -81,7 +81,6 @@ def run(
 
     outputs = [tally.start() for tally in tallies]
     start = Totals(method.shard(sums), outputs, keeper.start(replica.inputs.state))
-    tiles = {shape: x.tiles for shape, x in passes.items()}
-    skipping = fold.with_skipping(step, tiles, replica.model.view)
+    skipping = fold.with_skipping(step, passes, replica.model.view)
     totals = fold.fold(replica.plan, guard.around(skipping), start)
     return totals._replace(grads=guard.finish(method.finish(totals)))

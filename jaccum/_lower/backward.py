@@ -75,7 +75,7 @@ def pull_back(
     by_name, dense = structure.unflatten(
         jnp.asarray(jaxprs.read(env, x)) for x in whole.outputs
     )
-    makers = {x: node for node in steps for x in node.outputs}
+    makers = graph.makers(steps)
     found = zip(
         varied, dense, whole.outputs[len(whole.outputs) - len(dense) :], strict=True
     )

@@ -130,7 +130,7 @@ def _compared(program: Graph) -> tuple[Value, float]:
 
     For `x > fill` it is a guess. A fill only ever adds to what is taken on trust.
     """
-    makers = {x: node for node in program.nodes for x in node.outputs}
+    makers = graph.makers(program.nodes)
     x = program.outputs[0]
     while node := makers.get(x):
         fill = node.inputs[1].number if node.name in ("gt", "ne") else None

@@ -21,7 +21,7 @@ def mark_means(nodes: Sequence[Node], total: int) -> None:
 class _Means:
     def __init__(self, nodes: Sequence[Node], total: int) -> None:
         self._nodes, self._total = nodes, total
-        self._makers = {x: node for node in nodes for x in node.outputs}
+        self._makers = graph.makers(nodes)
         self._readers: dict[Value, list[Node]] = collections.defaultdict(list)
         self._of_rows: set[Value] = set()
         for node in nodes:

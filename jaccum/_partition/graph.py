@@ -318,6 +318,11 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from walk(body.nodes)
 
 
+def makers(nodes: Iterable[Node]) -> dict[Value, Node]:
+    """The node that makes each value."""
+    return {x: node for node in nodes for x in node.outputs}
+
+
 def needed(
     nodes: Sequence[Node],
     outputs: Iterable[Value],

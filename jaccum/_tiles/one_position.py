@@ -41,15 +41,12 @@ class Step(NamedTuple):
     outputs: Sequence[Places]
 
 
-def _variables(values: Sequence[Value]) -> list[Value]:
-    return [x for x in dict.fromkeys(values) if x.constant is None or x.shape]
-
-
 def _alone(
     nodes: Sequence[Node], outputs: Sequence[Value]
 ) -> tuple[list[Value], Program]:
     """Some nodes as a program, and the values that it takes."""
-    inputs = _variables(graph.needed(nodes, outputs)[1])
+    reads = graph.needed(nodes, outputs)[1]
+    inputs = [x for x in reads if x.constant is None or x.shape]
 
     def run(*args: Array) -> list[Array]:
         env = dict(zip(inputs, args, strict=True))

@@ -111,7 +111,7 @@ def _calls_to_open(found: Rewritten, nodes: Sequence[Node]) -> set[int]:
 
     The layers keep their calls, which they may share, and their checkpoints.
     """
-    makers = stretches.makers(nodes)
+    makers = graph.makers(nodes)
     own = [x for tiled in found.stretches for x in tiled.function.nodes]
     own += [x for node in own for x in one_position.indexing(node, makers)]
     calls = {id(eqn) for node in own for eqn in node.path[:-1]}
@@ -134,7 +134,7 @@ def _with_stretches(
         for x in node.outputs:
             x.fact = Fact(active=on and x.is_inexact)
     nodes: Sequence[Node | Tiled] = plain
-    makers = stretches.makers(plain)
+    makers = graph.makers(plain)
     for stretch in found:
         own = size if isinstance(size, int) else _chosen_size(stretch.count)
         if own >= stretch.count or stretch.nbytes <= least:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -122,9 +122,8 @@ def widening(eqn: jaxprs.Equation) -> list[Widening]:
     ]
     if batched[0] or not (width and all(free)) or 0 in eqn.outvars[0].aval.shape:
         return []
-    least = min(
-        map(len, free)
-    )  # A layer has one free axis, unless it has several heads.
+    # A layer has one free axis, unless it has several heads.
+    least = min(map(len, free))
     found = (
         Widening(1 - i, width, math.prod(x))
         for i, x in enumerate(free)
@@ -142,7 +141,8 @@ def find(whole: Graph, least: int) -> tuple[list[Node], list[Stretch]]:
     """
     finder = _Finder(whole, least, ())
     taken = {x for stretch in finder.stretches() for x in stretch.products}
-    if turned := {x for x in finder.nodes if len(widening(x.eqn)) > 1} - taken:
+    either_way = (x for x in finder.nodes if len(widening(x.eqn)) > 1)
+    if turned := {x for x in either_way if x.outputs[0].aval.size >= least} - taken:
         finder = _Finder(whole, least, turned)
     return finder.nodes, finder.stretches()
 
@@ -295,7 +295,3 @@ def results(
         *(x for node in nodes if node not in stretch.steps for x in node.inputs),
     }
     return [x for x in stretch.layouts if x in read]
-
-
-def makers(nodes: Sequence[Node]) -> Mapping[Value, Node]:
-    return {x: node for node in nodes for x in node.outputs}
